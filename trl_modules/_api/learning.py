@@ -1,0 +1,3 @@
+"""Public names of one area."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""Plumbing that the keyed modules share. Nothing here is public."""

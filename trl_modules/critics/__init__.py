@@ -1,0 +1,1 @@
+"""Keyed critics and the queries on them."""

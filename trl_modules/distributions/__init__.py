@@ -1,0 +1,1 @@
+"""Action distributions, on plain tensors."""

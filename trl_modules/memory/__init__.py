@@ -1,0 +1,1 @@
+"""Per-env memory that trains on exactly what it acted on."""

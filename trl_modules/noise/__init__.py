@@ -1,0 +1,1 @@
+"""Exploration noise for continuous actions."""

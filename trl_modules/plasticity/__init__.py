@@ -1,0 +1,1 @@
+"""Measuring and repairing loss of plasticity."""

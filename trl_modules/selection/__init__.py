@@ -1,0 +1,1 @@
+"""Selectors: the last stage of a policy, from network outputs to an action."""

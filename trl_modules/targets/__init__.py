@@ -1,0 +1,1 @@
+"""Frozen copies of networks: targets and teachers."""
