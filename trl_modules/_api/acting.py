@@ -1,3 +1,29 @@
 """Public names of one area."""
 
-__all__: list[str] = []
+from trl_modules._core.modes import set_value_checks
+from trl_modules.distributions.eps_categorical import EpsCategorical
+from trl_modules.distributions.multi_head_categorical import MultiHeadCategorical
+from trl_modules.schedules import (
+    ExponentialSchedule,
+    LinearSchedule,
+    apex_epsilons,
+    step_schedules,
+)
+from trl_modules.selection.argmax import ArgmaxSelector
+from trl_modules.selection.eps_greedy import EpsGreedySelector
+from trl_modules.selection.softmax import SoftmaxSelector
+from trl_modules.targets.target_network import TargetNetwork
+
+__all__ = [
+    "ArgmaxSelector",
+    "EpsCategorical",
+    "EpsGreedySelector",
+    "ExponentialSchedule",
+    "LinearSchedule",
+    "MultiHeadCategorical",
+    "SoftmaxSelector",
+    "TargetNetwork",
+    "apex_epsilons",
+    "set_value_checks",
+    "step_schedules",
+]

@@ -1,0 +1,90 @@
+"""Fixed tensors, such as action bounds, that are not part of a module's state."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+
+class Constant:
+    """A fixed tensor that is handed out in the dtype and on the device of the data.
+
+    Unlike a buffer it is never rounded by ``.half()``, averaged into a target, or batched by a
+    loss.
+    """
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value.detach().clone()
+        self._copies: dict[tuple[torch.dtype, torch.device], Tensor] = {}
+
+    def like(self, data: Tensor) -> Tensor:
+        """The constant with ``data``'s dtype and device."""
+        if is_compiling():
+            return self._convert(data)
+        where = (data.dtype, data.device)
+        copy = self._copies.get(where)
+        if copy is None:
+            # A copy made in inference mode could not be used in training later.
+            with torch.inference_mode(False):
+                copy = self._copies[where] = self._convert(data)
+        return copy
+
+    def _convert(self, data: Tensor) -> Tensor:
+        return self.value.to(data.device, data.dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_copies": {}}
+
+
+class _Bound(Constant):
+    """A bound that half precision rounds towards the inside, so clamped actions stay legal."""
+
+    def __init__(self, value: Tensor, inside: float) -> None:
+        super().__init__(value)
+        self.inside = inside
+
+    def _convert(self, data: Tensor) -> Tensor:
+        bound = self.value.to(data.dtype)
+        if data.element_size() < 4:
+            outside = (self.value - bound.double()) * self.inside > 0
+            stepped = torch.nextafter(bound, torch.full_like(bound, self.inside * torch.inf))
+            bound = torch.where(outside, stepped, bound)
+        return bound.to(data.device)
+
+
+class Bounds:
+    """Lower and upper limits, one number each or one per dimension. ``None`` is no limit."""
+
+    def __init__(self, low: Any, high: Any, argument: str = "the bounds") -> None:
+        low = torch.as_tensor(-torch.inf if low is None else low, dtype=torch.float64).cpu()
+        high = torch.as_tensor(torch.inf if high is None else high, dtype=torch.float64).cpu()
+        try:
+            low, high = torch.broadcast_tensors(low, high)
+        except RuntimeError:
+            raise ValueError(
+                f"In {argument}, low has shape {tuple(low.shape)} and high {tuple(high.shape)}. "
+                "Give each as one number, or as one number per dimension."
+            ) from None
+        if not (low <= high).all():
+            raise ValueError(
+                f"In {argument}, low must not be above high, and neither may be NaN; "
+                f"got low={low.tolist()} and high={high.tolist()}."
+            )
+        self.low, self.high = _Bound(low, 1.0), _Bound(high, -1.0)
+        self.shape = low.shape
+        self.argument = argument
+
+    def check_fits(self, data: Tensor, key: object) -> None:
+        """Raises unless the bounds' dimensions are the last ones of ``data``."""
+        if self.shape and data.shape[-len(self.shape) :] != self.shape:
+            raise ValueError(
+                f"{key!r} has shape {tuple(data.shape)}, which does not end in the shape of "
+                f"{self.argument}, {tuple(self.shape)}. Give one bound per dimension of the action."
+            )
+
+    def clamp(self, data: Tensor) -> Tensor:
+        """``data`` moved inside the bounds."""
+        return torch.clamp(data, self.low.like(data), self.high.like(data))

@@ -1,0 +1,77 @@
+"""What kind of call this is: exploring or not, from a loss or not, with checks on values or not."""
+
+from __future__ import annotations
+
+import os
+from types import TracebackType
+
+import torch
+from tensordict.nn import InteractionType
+from tensordict.nn.probabilistic import interaction_type
+from torch.compiler import is_compiling
+from torchrl.modules import recurrent_mode
+
+# Read from the environment so that worker processes can inherit the choice.
+_checks_enabled = os.environ.get("TRL_MODULES_VALUE_CHECKS", "1") != "0"
+_transforms_active = torch._C._are_functorch_transforms_active
+_RANDOM = InteractionType.RANDOM
+
+
+def exploring() -> bool:
+    """Whether TorchRL's exploration type is ``RANDOM`` or unset."""
+    kind = interaction_type()
+    return kind is None or kind is _RANDOM
+
+
+def in_vmap() -> bool:
+    """Whether ``vmap`` (or another ``torch.func`` transform) is running."""
+    return _transforms_active()
+
+
+def in_loss() -> bool:
+    """Whether the call comes from a TorchRL loss or value estimator, not from acting."""
+    return bool(recurrent_mode()) or _transforms_active()
+
+
+def values_readable() -> bool:
+    """Whether Python may read a tensor's values: not under ``vmap`` or ``torch.compile``."""
+    return not (is_compiling() or _transforms_active())
+
+
+def value_checks_on() -> bool:
+    """Whether to run the checks that read a tensor's values."""
+    return _checks_enabled and not (is_compiling() or _transforms_active())
+
+
+class set_value_checks:
+    """Turns the checks that read tensor values on or off, for this process.
+
+    Such a check (NaN logits, a row with nothing allowed) makes the host wait for a GPU. Checks
+    on keys and shapes always run. Call it once, or use it as a context manager. The environment
+    variable ``TRL_MODULES_VALUE_CHECKS=0`` turns them off from the start, in workers too.
+
+    Examples:
+        >>> import torch, trl_modules as tm
+        >>> from tensordict import TensorDict
+        >>> td = TensorDict(logits=torch.full((3,), -torch.inf))
+        >>> with tm.set_value_checks(False):
+        ...     tm.ArgmaxSelector()(td)["action"]
+        tensor(0)
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        global _checks_enabled
+        self._before = _checks_enabled
+        _checks_enabled = bool(enabled)
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        global _checks_enabled
+        _checks_enabled = self._before

@@ -1,0 +1,113 @@
+"""The base of keyed modules that have settings, such as ``eps``, ``temperature`` and ``sigma``."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from trl_modules._core.checks import Probe, range_probe
+from trl_modules._core.keys import Key, optional_key, read
+from trl_modules._core.modes import in_loss, values_readable
+from trl_modules.schedules import Schedule, Setting, Values, step_schedules
+
+
+class TunableModule(TensorDictModuleBase):
+    """A keyed module whose settings can be assigned, scheduled, given per env or read by key."""
+
+    def step(self, frames: int = 1) -> None:
+        """Advances the module's schedules by ``frames``."""
+        step_schedules(self, frames)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setting = self.__dict__.get("_modules", {}).get(name)
+        if not isinstance(setting, Setting):
+            super().__setattr__(name, value)
+            return
+        key = self.__dict__.get(f"{name}_key")
+        if key is not None:
+            raise ValueError(
+                f"This {type(self).__name__} reads {name} from the entry {key!r}, so assigning "
+                "it would have no effect. Change that entry instead."
+            )
+        setting.assign(value)
+
+    def _add_setting(
+        self, name: str, value: Values | Schedule, key: Key | None, high: float = math.inf
+    ) -> None:
+        """Adds the attributes ``name`` and ``<name>_key``, and the key to ``in_keys``."""
+        key = optional_key(f"{name}_key", key)
+        self.add_module(name, Setting(name, value, high=high))
+        setattr(self, f"{name}_key", key)
+        if key is not None:
+            self.in_keys: list[Key] = [*self.in_keys, key]
+
+    def _read_setting(
+        self,
+        name: str,
+        key: Key | None,
+        tensordict: TensorDictBase,
+        data: Tensor,
+        probes: list[Probe] | None = None,
+    ) -> float | Tensor:
+        """The setting now: a float, or a tensor that broadcasts over the rows of ``data``.
+
+        A tensor has ``data``'s dtype and device, and a last dimension of 1 unless it is 0-d.
+        Values read by key add their check to ``probes``.
+        """
+        setting = self._modules[name]
+        if key is not None:
+            values = read(tensordict, key, self, f"{name}_key")
+            if probes is not None:
+                probes.append(range_probe(f"{name}, read from {key!r},", values, 0.0, setting.high))
+            lined_up = _line_up(values, data)
+            if lined_up is None:
+                raise ValueError(_misfit(f"The entry {key!r}", values, data))
+            return lined_up
+        values = setting._buffers["current"]
+        if values.shape != setting.shape and in_loss():
+            raise ValueError(
+                f"{name} got one value per env after this loss was built, and the loss holds the "
+                f"old one. Use {name}_key, or build the loss after the assignment."
+            )
+        if not values.ndim:
+            if values.is_cpu and values_readable():
+                return values.item()
+            return values.to(data.device, data.dtype)
+        lined_up = _line_up(values, data)
+        # A flat minibatch can have as many rows as there are envs by chance.
+        shuffled = in_loss() and tensordict.ndim <= values.ndim
+        if lined_up is not None and not shuffled:
+            return lined_up
+        if values_readable() and not setting.per_env:
+            return values.flatten()[0].item()
+        if lined_up is None:
+            raise ValueError(
+                f"{_misfit(name, values, data)} For minibatches, or for workers that differ, "
+                f"put the values in the data with PerEnvSetting and pass {name}_key."
+            )
+        if values_readable():
+            raise ValueError(
+                f"{name} has one value per env, but the rows of a loss's flat batch are not envs. "
+                f"Put the values in the data with PerEnvSetting and pass {name}_key."
+            )
+        return lined_up
+
+
+def _line_up(values: Tensor, data: Tensor) -> Tensor | None:
+    shape, rows = tuple(values.shape), tuple(data.shape[:-1])
+    while shape and shape[-1] == 1:
+        shape = shape[:-1]
+    if shape != rows[: len(shape)]:
+        return None
+    return values.to(data.device, data.dtype).reshape(shape + (1,) * (data.ndim - len(shape)))
+
+
+def _misfit(what: str, values: Tensor, data: Tensor) -> str:
+    return (
+        f"{what} has shape {tuple(values.shape)}, but the batch has shape "
+        f"{tuple(data.shape[:-1])}. Give one value per env, along the leading batch dimensions."
+    )

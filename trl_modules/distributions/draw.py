@@ -1,0 +1,96 @@
+"""The fast draw from an epsilon-softmax, for acting: few kernels, and no gradient."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from trl_modules._core.modes import values_readable
+
+_LOG2_E = math.log2(math.e)
+_FLOAT32_MIN = torch.finfo(torch.float32).min
+_NEG_INF_BITS = -(2**23)
+# From here on, CPU kernels that read or write bools cost more than a few extra float or int ones.
+_LARGE = 16_384
+
+
+def forbid(logits: Tensor, mask: Tensor) -> Tensor:
+    """``where(mask, logits, -inf)`` for a bool mask and logits that need no gradient."""
+    if logits.numel() < _LARGE or not logits.is_cpu or logits.dtype != torch.float32:
+        return torch.where(mask, logits, -math.inf)
+    # `where` branches on each element on the CPU; selecting the bits does not.
+    keep = mask.view(torch.uint8).to(torch.int32)
+    bits = logits.view(torch.int32) ^ _NEG_INF_BITS
+    return bits.mul_(keep).bitwise_xor_(_NEG_INF_BITS).view(torch.float32)
+
+
+def draw(
+    masked: Tensor,
+    best: Tensor,
+    eps: float | Tensor,
+    temperature: float | Tensor,
+    with_log_prob: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Draws one action a row from ``(1 - eps) * softmax(masked / temperature) + eps * uniform``.
+
+    Args:
+        masked: logits ``[..., n]``, ``-inf`` where forbidden.
+        best: their finite maximum, ``[..., 1]``.
+        eps: a float, or a tensor that broadcasts to ``best``.
+        temperature: likewise.
+        with_log_prob: whether to return the log-probabilities too.
+
+    Returns:
+        The actions ``[..., 1]``, and their log-probabilities ``[..., 1]`` or None.
+    """
+    position = torch.rand_like(best)
+    mixed = isinstance(eps, Tensor) or eps > 0
+    greedy = not isinstance(temperature, Tensor) and temperature == 0
+    lowest = _FLOAT32_MIN if masked.dtype == torch.float32 else torch.finfo(masked.dtype).min
+    if greedy and not with_log_prob:
+        # Both cases are uniform over the logits that reach a bar: the best, or any finite value.
+        bar = best.masked_fill(torch.rand_like(best) < eps, lowest) if mixed else best
+        return _pick(_reaches(masked, bar), position, exact=True)[0], None
+
+    weights = _reaches(masked, best) if greedy else _softmax_weights(masked, best, temperature)
+    if not mixed:
+        action, total = _pick(weights, position, exact=greedy)
+        return action, weights.gather(-1, action).div_(total).log_() if with_log_prob else None
+    allowed = _reaches(masked, lowest)
+    coin = torch.rand_like(best) < eps
+    action, _ = _pick(torch.where(coin, allowed, weights), position, exact=greedy)
+    if not with_log_prob:
+        return action, None
+    share = weights.gather(-1, action) / weights.sum(-1, keepdim=True)
+    return action, ((1 - eps) * share + eps / allowed.sum(-1, keepdim=True)).log_()
+
+
+def _reaches(masked: Tensor, bar: Tensor | float) -> Tensor:
+    if values_readable():
+        return torch.ge(masked, bar, out=torch.empty_like(masked))
+    return (masked >= bar).to(masked.dtype)  # `out=` has no vmap rule
+
+
+def _softmax_weights(masked: Tensor, best: Tensor, temperature: float | Tensor) -> Tensor:
+    # `exp2` is several times faster than `exp` on the CPU, above all at -inf.
+    gap = masked - best
+    if isinstance(temperature, Tensor):
+        # At temperature 0 the best actions give 0 / 0, and should weigh 2 ** 0.
+        return (gap / (temperature / _LOG2_E)).nan_to_num(nan=0.0).exp2()
+    return gap.mul_(min(_LOG2_E / temperature, -_FLOAT32_MIN)).exp2_()
+
+
+def _pick(weights: Tensor, position: Tensor, exact: bool) -> tuple[Tensor, Tensor]:
+    """The index at ``position`` in [0, 1) along each row's weights, and the rows' totals."""
+    running = weights.cumsum(-1)
+    if not (exact or weights.is_cpu):
+        # A parallel scan rounds unevenly, which could give a sliver to an action of weight 0.
+        running = (running * (weights > 0)).cummax(-1).values
+    total = running[..., -1:]
+    # The product rounds to less than the total, so the index is in range and has weight.
+    target = position * total
+    if values_readable():
+        return torch.searchsorted(running.contiguous(), target.contiguous(), right=True), total
+    return (running <= target).sum(-1, keepdim=True), total

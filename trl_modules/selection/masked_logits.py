@@ -1,0 +1,119 @@
+"""How selectors over discrete items read their logits and masks, and what they do about gaps."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_modules._core.checks import first_row
+from trl_modules._core.keys import Key, check_key, read, sibling
+from trl_modules._core.modes import values_readable
+from trl_modules.distributions.logits import as_mask
+
+
+class MaskedLogits:
+    """Reads logits and their mask, each from one key or from a list of keys, one per head."""
+
+    def __init__(self, logits_key: Key | list[Key], mask_key: Key | list[Key] | None) -> None:
+        self.logits_keys = _key_list("logits_key", logits_key)
+        self.mask_keys = [] if mask_key is None else _key_list("action_mask_key", mask_key)
+        self.listed = isinstance(logits_key, list)
+        if self.listed and isinstance(mask_key, list) and len(mask_key) != len(self.logits_keys):
+            raise ValueError(
+                f"logits_key lists {len(self.logits_keys)} heads and action_mask_key "
+                f"{len(mask_key)}. Give one mask a head, or one key for all masks concatenated."
+            )
+        self.in_keys = self.logits_keys + self.mask_keys
+        self._unused_mask = None if self.mask_keys else sibling(self.logits_keys[0], "action_mask")
+
+    def read(
+        self, tensordict: TensorDictBase, reader: object
+    ) -> tuple[Tensor, Tensor | None, tuple[int, ...] | None]:
+        """The concatenated logits, their bool mask, and the heads' widths if keys are listed."""
+        logits, widths = _read_joined(tensordict, self.logits_keys, reader, "logits_key")
+        if self.listed and widths is None:
+            widths = tuple(logits.shape[-1:])
+        if logits.ndim <= tensordict.ndim or not logits.shape[-1] or not logits.is_floating_point():
+            raise ValueError(
+                f"{self.name} must be floats of shape [*batch, actions], but is {logits.dtype} of "
+                f"shape {tuple(logits.shape)} in a batch of shape {tuple(tensordict.shape)}."
+            )
+        if not self.mask_keys:
+            if self._unused_mask is not None and values_readable():
+                self._warn_of_unused_mask(tensordict, reader)
+            return logits, None, widths
+        mask, mask_widths = _read_joined(tensordict, self.mask_keys, reader, "action_mask_key")
+        if mask.shape != logits.shape or (widths and mask_widths and widths != mask_widths):
+            raise ValueError(
+                f"The mask {_name(self.mask_keys)} has shape {_shape(mask, mask_widths)}, but "
+                f"{self.name} has shape {_shape(logits, widths)}. Give one mask entry per logit."
+            )
+        return logits, as_mask(mask), widths or mask_widths
+
+    @property
+    def name(self) -> str:
+        """The logits' keys, for a message."""
+        return _name(self.logits_keys)
+
+    def refuse_nan(self, rows: Tensor) -> None:
+        """Raises if any of ``rows`` is True."""
+        if rows.any():
+            raise ValueError(
+                f"{self.name} holds NaN in {first_row(rows)}. Check the observations and the "
+                "weights; a learning rate that is too high is a common cause."
+            )
+
+    def not_done(self, rows: Tensor, tensordict: TensorDictBase) -> Tensor:
+        """Those of ``rows`` that neither their group's ``done`` nor the root's ends."""
+        for key in (sibling(self.logits_keys[0], "done"), "done"):
+            done = tensordict.get(key, None)
+            if done is None:
+                continue
+            shape = tuple(done.shape)
+            while shape and shape[-1] == 1:
+                shape = shape[:-1]
+            if shape == rows.shape[: len(shape)]:
+                rows = rows & ~done.bool().reshape(shape + (1,) * (rows.ndim - len(shape)))
+        return rows
+
+    def _warn_of_unused_mask(self, tensordict: TensorDictBase, reader: object) -> None:
+        key = self._unused_mask
+        if tensordict.get(key, None) is not None:
+            self._unused_mask = None
+            warnings.warn(
+                f"{type(reader).__name__} ignores the entry {key!r}, and may choose forbidden "
+                f"actions. Pass action_mask_key={key!r} to apply it.",
+                stacklevel=2,
+            )
+
+
+def _key_list(argument: str, keys: Key | list[Key]) -> list[Key]:
+    if isinstance(keys, list) and keys:
+        return [check_key(argument, key) for key in keys]
+    return [check_key(argument, keys)]
+
+
+def _read_joined(
+    tensordict: TensorDictBase, keys: Sequence[Key], reader: object, argument: str
+) -> tuple[Tensor, tuple[int, ...] | None]:
+    if len(keys) == 1:
+        return read(tensordict, keys[0], reader, argument), None
+    heads = [read(tensordict, key, reader, argument) for key in keys]
+    if any(not head.ndim or head.shape[:-1] != heads[0].shape[:-1] for head in heads):
+        raise ValueError(
+            f"The entries {list(keys)} have shapes {[tuple(head.shape) for head in heads]}. "
+            "Heads may differ only in their last dimension."
+        )
+    return torch.cat(heads, -1), tuple(head.shape[-1] for head in heads)
+
+
+def _name(keys: Sequence[Key]) -> str:
+    return repr(keys[0] if len(keys) == 1 else keys)
+
+
+def _shape(tensor: Tensor, widths: tuple[int, ...] | None) -> str:
+    return f"{tuple(tensor.shape)}" + (f" with heads {list(widths)}" if widths else "")

@@ -1,0 +1,46 @@
+"""The softmax (Boltzmann) selector."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_modules._core.checks import Probe
+from trl_modules._core.keys import Key
+from trl_modules.schedules import Schedule, Values
+from trl_modules.selection.discrete import DiscreteSelector
+
+
+class SoftmaxSelector(DiscreteSelector):
+    """Samples ``softmax(logits / temperature)`` over the allowed actions; greedy if not exploring.
+
+    Args:
+        temperature: a float, a schedule, or a tensor with one value per env. It can be assigned.
+        temperature_key: read the temperature from this entry instead.
+        **kwargs: the keys, ``spec`` and other arguments of `DiscreteSelector`.
+
+    Examples:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> td = SoftmaxSelector(return_log_prob=True)(TensorDict(logits=torch.zeros(4)))
+        >>> td["action_log_prob"].exp()
+        tensor(0.2500)
+    """
+
+    def __init__(
+        self,
+        temperature: Values | Schedule = 1.0,
+        *,
+        temperature_key: Key | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._add_setting("temperature", temperature, temperature_key)
+
+    def _settings(
+        self, tensordict: TensorDictBase, logits: Tensor, probes: list[Probe] | None
+    ) -> tuple[float | Tensor, float | Tensor]:
+        key = self.temperature_key
+        return 0.0, self._read_setting("temperature", key, tensordict, logits, probes)
