@@ -42,6 +42,7 @@ class TargetNetwork(nn.Module):
     """
 
     count: Tensor
+    source: nn.Module
 
     def __init__(
         self, source: nn.Module, *, tau: float | None = None, period: int | None = None
@@ -117,7 +118,7 @@ class TargetNetwork(nn.Module):
         seen: set[int] = set()
         old_masters, self.masters = self.masters._buffers, nn.Module()
         for path, mine in self.module.named_modules():
-            theirs = self.source.get_submodule(path)
+            theirs: Any = self.source.get_submodule(path)
             if isinstance(mine, Schedule):
                 self._schedules.append((mine, theirs))
                 continue
@@ -135,7 +136,8 @@ class TargetNetwork(nn.Module):
                         continue
                     if self.tau is not None and tensor.element_size() < 4:
                         key = f"{path}/{name}".replace(".", "/")
-                        master = old_masters.get(key, tensor.detach())
+                        master = old_masters.get(key)
+                        master = tensor.detach() if master is None else master
                         self.masters.register_buffer(key, master.to(tensor.device, torch.float32))
                         self._rounded.append((slot, (self.masters._buffers, key)))
                         slot = (self.masters._buffers, key)

@@ -1,0 +1,30 @@
+"""Helpers that tests of several areas share."""
+
+import csv
+import importlib
+import math
+
+import torch
+
+
+def run_tutorial(script, out, *flags):
+    """Runs ``tutorials/<script>.py``'s ``main(argv)`` in this process, and checks its files.
+
+    Returns what ``main`` returned, and the rows of the CSV.
+    """
+    results = importlib.import_module(script).main(["--out", str(out), *map(str, flags)])
+    assert results and all(math.isfinite(value) for value in results.values())
+    (table,) = out.glob("*.csv")
+    assert table.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+    with table.open() as file:
+        rows = list(csv.DictReader(file))
+    assert rows
+    return results, rows
+
+
+def assert_frequencies(samples, probs):
+    """Each index's share of ``samples`` is within five standard errors of ``probs``."""
+    probs = torch.as_tensor(probs, dtype=torch.float64)
+    shares = torch.bincount(samples.flatten(), minlength=len(probs)).double() / samples.numel()
+    allowed = 5 * (probs * (1 - probs) / samples.numel()).sqrt()
+    assert ((shares - probs).abs() <= allowed + 1e-12).all(), (shares, probs)
