@@ -1,0 +1,258 @@
+"""Carrying a state from one step to the next, through the TensorDict."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from trl_modules._core.constants import Constant
+from trl_modules._core.keys import Key, check_key, parts, sibling
+from trl_modules._core.modes import in_vmap, value_checks_on
+from trl_modules.memory.across_vmap import anywhere
+from trl_modules.memory.place import (
+    EPISODE,
+    OWNER,
+    POSITION,
+    WIDTH,
+    make_place,
+    owner_tag,
+    place_key_of,
+)
+from trl_modules.memory.primer import StatePrimer
+
+_ONE_STEP = Constant(torch.tensor([0, 1, 0, 0]))
+
+
+class Carry:
+    """Reads, resets and writes the state of one module, and notices when it is not carried.
+
+    A step is ``read``, the module's own arithmetic, then ``write``. ``lead`` is the shape that
+    has one state in each cell: the batch, and any agent axis.
+
+    Args:
+        who: the module's class name, for error messages.
+        state_key: where the state lives. A plain string is put in the group of ``in_key``.
+        in_key: the module's input. The state takes its group and its leading shape.
+        out_key: the module's output. It tells this module's state from another's.
+        names: for a state of several tensors, their names under ``state_key``.
+        init_key: the flag of ``InitTracker``. It may be per env where the state is per agent.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> from torchrl.envs.utils import step_mdp
+        >>> carry = Carry("Counter", "count", in_key="observation", out_key="features")
+        >>> td = TensorDict(is_init=torch.ones(2, 1, dtype=torch.bool), batch_size=[2])
+        >>> for _ in range(3):
+        ...     (count,), place = carry.read(td, [torch.zeros(1)], td.batch_size)
+        ...     carry.write(td, [count + 1], place)
+        ...     td = step_mdp(td).set("is_init", torch.tensor([[False], [True]]))
+        >>> td["count"]
+        tensor([[3.],
+                [1.]])
+    """
+
+    def __init__(
+        self,
+        who: str,
+        state_key: Key,
+        *,
+        in_key: Key,
+        out_key: Key,
+        names: Sequence[str] | None = None,
+        init_key: Key = "is_init",
+    ) -> None:
+        state_key = check_key("state_key", state_key)
+        if isinstance(state_key, str):
+            state_key = sibling(in_key, state_key)
+        if state_key in (in_key, out_key):
+            raise ValueError(
+                f"state_key is {state_key!r}, which {who} also uses for its input or output. "
+                "Give the state a key of its own."
+            )
+        self.who = who
+        self.in_key = in_key
+        self.init_key = check_key("init_key", init_key)
+        self.owner = owner_tag(out_key)
+        self.state_key = state_key
+        self.place_key = place_key_of(state_key)
+        self.keys: list[Key] = (
+            [state_key] if names is None else [(*parts(state_key), name) for name in names]
+        )
+        self.next_keys: list[Key] = [("next", *parts(key)) for key in self.keys]
+        self.next_place_key: Key = ("next", *parts(self.place_key))
+
+    @property
+    def in_keys(self) -> list[Key]:
+        """The entries that `read` reads."""
+        return [*self.keys, self.place_key, self.init_key]
+
+    @property
+    def out_keys(self) -> list[Key]:
+        """The entries that `write` writes."""
+        return [*self.next_keys, self.next_place_key]
+
+    def primer(
+        self,
+        initial: Sequence[Tensor],
+        feature_ndim: int | None = None,
+        extra: Mapping[Key, Tensor] | None = None,
+    ) -> StatePrimer:
+        """Return the env transform that carries the state, its place and any ``extra`` entries."""
+        return StatePrimer(
+            {**dict(zip(self.keys, initial, strict=True)), **(extra or {})},
+            place_key=self.place_key,
+            owner=self.owner,
+            like=self.in_key,
+            feature_ndim=feature_ndim,
+        )
+
+    def read(
+        self, tensordict: TensorDictBase, initial: Sequence[Tensor], lead: torch.Size
+    ) -> tuple[list[Tensor], Tensor]:
+        """Return the state that this step starts from, and the step's place.
+
+        Rows at an episode's first step get ``initial``, one env's value of each tensor, whose
+        dtype the state takes. The root entries end up holding what is returned.
+        """
+        stored = self.stored(tensordict, initial, lead)
+        first, place = self.locate(tensordict, lead, has_state=stored is not None)
+        states = []
+        for index, start in enumerate(initial):
+            if stored is None:
+                state = start.expand(lead + start.shape).clone()
+            else:
+                flag = first if start.ndim == 1 else first.view(lead + (1,) * start.ndim)
+                state = torch.where(flag, start, stored[index])
+            tensordict.set(self.keys[index], state.detach() if state.requires_grad else state)
+            states.append(state)
+        return states, place
+
+    def write(self, tensordict: TensorDictBase, states: Sequence[Tensor], place: Tensor) -> None:
+        """Write the new state under ``"next"``, with the place of the step after ``place``."""
+        for key, state in zip(self.next_keys, states, strict=True):
+            tensordict.set(key, state)
+        tensordict.set(self.next_place_key, place + _ONE_STEP.like(place))
+
+    def stored(
+        self, tensordict: TensorDictBase, initial: Sequence[Tensor], lead: torch.Size
+    ) -> list[Tensor] | None:
+        """Return the root's state in the dtypes of ``initial``, or None where there is none."""
+        states = []
+        for key, start in zip(self.keys, initial, strict=True):
+            state = tensordict.get(key, None)
+            if state is not None:
+                self._check_shape(key, state, lead + start.shape)
+                states.append(state if state.dtype == start.dtype else state.to(start.dtype))
+        if states and len(states) < len(initial):
+            raise KeyError(
+                f"{self.who} keeps its state in {self.keys}, but the data holds only some of "
+                "these entries. Keep them all."
+            )
+        return states or None
+
+    def stored_place(self, tensordict: TensorDictBase, lead: torch.Size) -> Tensor | None:
+        """Return the root's place entry, or None where there is none."""
+        place = tensordict.get(self.place_key, None)
+        if place is None:
+            return None
+        self._check_shape(self.place_key, place, lead + (WIDTH,))  # noqa: RUF005
+        return place if place.dtype == torch.int64 else place.long()
+
+    def is_init(self, tensordict: TensorDictBase, lead: torch.Size) -> Tensor:
+        """Return ``is_init`` as a bool tensor that broadcasts to ``[*lead, 1]``."""
+        flag = tensordict.get(self.init_key, None)
+        if flag is None:
+            flag = tensordict.get(sibling(self.in_key, parts(self.init_key)[-1]), None)
+        if flag is None:
+            raise KeyError(
+                f"{self.who} needs {self.init_key!r} to know where episodes start, and the data "
+                "has no such entry. Add it with env.append_transform(InitTracker())."
+            )
+        return self.line_up(self.init_key, flag, lead)
+
+    def line_up(self, key: Key, flag: Tensor, lead: torch.Size) -> Tensor:
+        """Return a per-env or per-agent flag as a bool tensor that broadcasts to ``[*lead, 1]``."""
+        shape = flag.shape
+        if shape[:-1] != lead or shape[-1:] != (1,):
+            if shape != lead[: len(shape)]:
+                shape = shape[:-1] if shape[-1] == 1 else shape
+            if shape != lead[: len(shape)]:
+                raise ValueError(
+                    f"{key!r} has shape {tuple(flag.shape)}, but {self.who} has one state for "
+                    f"each of {tuple(lead)}. Give one flag per env or per agent."
+                )
+            flag = flag.reshape(shape + (1,) * (len(lead) + 1 - len(shape)))
+        return flag if flag.dtype == torch.bool else flag != 0
+
+    def locate(
+        self, tensordict: TensorDictBase, lead: torch.Size, has_state: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Return which rows are at an episode's first step, ``[*lead, 1]``, and their places."""
+        is_init = self.is_init(tensordict, lead)
+        place = self.stored_place(tensordict, lead)
+        if place is not None and has_state and value_checks_on():
+            _, position, owner, _ = place.split(1, -1)
+            first = position == 0
+            if ((first == is_init) & (owner == self.owner)).all():
+                return first, place
+        first, place = self._settle(place, is_init.squeeze(-1).expand(lead), has_state)
+        # An env without the primer leaves this entry as it is, which the next step notices.
+        tensordict.set(self.place_key, place)
+        return first.unsqueeze(-1), place
+
+    def _settle(
+        self, place: Tensor | None, is_init: Tensor, has_state: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The general case of `locate`: hand-built data, the ``"next"`` side, and mistakes."""
+        rows = torch.arange(1, is_init.numel() + 1, device=is_init.device).view(is_init.shape)
+        if place is None:
+            place = make_place(rows, (~is_init).long(), -self.owner)
+        episode, position, owner = place[..., EPISODE], place[..., POSITION], place[..., OWNER]
+        mapped = not is_compiling() and in_vmap()
+        # GAE and SliceSampler set is_init in mid-episode, so a position from a primer outranks it.
+        by_flag = (owner == 0) if mapped else (owner != self.owner)
+        first = torch.where(by_flag, is_init, position == 0)
+        if mapped or value_checks_on():
+            self.check_place(place, is_init)
+            if not has_state and anywhere(~first):
+                raise KeyError(self.not_carried(f"the data has no {self.state_key!r}"))
+        opened = make_place(torch.where(owner == 0, rows, episode), 0 * rows, -self.owner)
+        return first, torch.where((by_flag & first).unsqueeze(-1), opened, place)
+
+    def check_place(self, place: Tensor, is_init: Tensor) -> None:
+        """Raise if the state is another module's, or was not advanced. Padding passes."""
+        owner = place[..., OWNER].abs()
+        foreign = (owner != self.owner) & (owner != 0)
+        used = owner != 0
+        stuck = (place[..., POSITION] == 0) & ~is_init & (used | ~used.any())
+        if not anywhere(foreign | stuck):
+            return
+        if anywhere(foreign):
+            raise ValueError(
+                f"{self.state_key!r} holds the state of a module with another out_key than this "
+                f"{self.who}. Give each module its own state_key, add each one's primer, and run "
+                "each in the collector's policy: a critic with its own memory must act too."
+            )
+        raise ValueError(self.not_carried(f"{self.state_key!r} is still that of a first step"))
+
+    def not_carried(self, finding: str) -> str:
+        """The message for a step in mid-episode whose state was never handed on."""
+        return (
+            f"{self.who} got a step in mid-episode ({self.init_key!r} is False), but {finding}: "
+            "its state is not being carried. Add its primer, with "
+            "env.append_transform(module.make_tensordict_primer()), and run it at every step of "
+            "collection: a critic with its own memory must act too, and init_random_frames skips "
+            "the policy."
+        )
+
+    def _check_shape(self, key: Key, value: Tensor, expected: tuple[int, ...]) -> None:
+        if not isinstance(value, Tensor) or value.shape != expected:
+            found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+            raise ValueError(
+                f"{self.who} expects a tensor of shape {tuple(expected)} under {key!r}, but found "
+                f"{found}. Use this module's own primer, and give each module its own state_key."
+            )

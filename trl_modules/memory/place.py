@@ -1,0 +1,103 @@
+"""The place entry: which episode a step belongs to, and where in it.
+
+``is_init`` misses the joins of a flattened batch, and says nothing on the ``"next"`` side. So
+every carried state has an int64 entry ``[..., 4]`` beside it, at the root and under ``"next"``:
+
+- ``EPISODE``: a label that no other episode has.
+- ``POSITION``: how many steps of the episode came before.
+- ``OWNER``: a tag of the module that the state belongs to. It is positive where a primer opened
+  the episode, negative in a hand-driven loop, and 0 in padding.
+- ``MARKS``: the bits ``OWN_OUTPUT``, ``AS_STORED`` and ``DERIVED``.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import threading
+import zlib
+from hashlib import blake2b
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_modules._core.keys import Key, parts, sibling
+
+EPISODE, POSITION, OWNER, MARKS = range(4)
+WIDTH = 4
+
+#: The output entry beside this place is the step's own, not the previous step's.
+OWN_OUTPUT = 1
+#: The step only serves as context: what is stored for it is used, not recomputed.
+AS_STORED = 2
+#: Sequence mode wrote this place and its state, for data that the module never acted on.
+DERIVED = 4
+
+_SUFFIX = "_place"
+
+
+def place_key_of(state_key: Key) -> Key:
+    """Return the key of the place entry that lies beside ``state_key``."""
+    return sibling(state_key, parts(state_key)[-1] + _SUFFIX)
+
+
+def find_place_keys(tensordict: TensorDictBase) -> list[Key]:
+    """Return the keys of all place entries, those under ``"next"`` included."""
+    return [
+        key
+        for key, value in tensordict.items(True, True)
+        if parts(key)[-1].endswith(_SUFFIX)
+        and value.dtype == torch.int64
+        and value.shape[-1:] == (WIDTH,)
+    ]
+
+
+def owner_tag(out_key: Key) -> int:
+    """Return a positive tag for the module that writes ``out_key``, the same in every process."""
+    return zlib.crc32("/".join(parts(out_key)).encode()) + 1
+
+
+def make_place(episode: Tensor, position: Tensor, owner: int) -> Tensor:
+    """Return unmarked place entries ``[..., 4]`` from episodes and positions ``[...]``."""
+    episode, position = torch.broadcast_tensors(episode, position)
+    zeros = torch.zeros_like(episode)
+    return torch.stack([episode, position, zeros + owner, zeros], -1)
+
+
+def with_mark(place: Tensor, mark: int, where: Tensor | None = None) -> Tensor:
+    """Return ``place`` with ``mark`` set, everywhere or only ``where`` (shaped like the batch)."""
+    bits = place.new_tensor([0, 0, 0, mark])
+    if where is not None:
+        bits = bits * where.reshape(*where.shape, *[1] * (place.ndim - where.ndim))
+    return place | bits
+
+
+class _EpisodeLabels:
+    """Hands out labels that follow ``torch.manual_seed`` but draw no random number.
+
+    A draw would let an evaluation episode change what a collector samples afterwards. So a label
+    is a hash of the generator's state, of how many were handed out at that state, and of the
+    worker process, since workers may be seeded alike.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._generator_state = b""
+        self._count = 0
+
+    def __call__(self, count: int) -> Tensor:
+        state = torch.get_rng_state().numpy().tobytes()
+        worker = os.getpid() if multiprocessing.parent_process() else 0
+        with self._lock:
+            if state != self._generator_state:
+                self._generator_state, self._count = state, 0
+            offset = self._count
+            self._count += count
+        digest = blake2b(state + worker.to_bytes(8), digest_size=8).digest()
+        # 52 bits, so that a label survives a cast of the whole TensorDict to float64.
+        start = (int.from_bytes(digest) >> 12) + offset + 1
+        return torch.arange(start, start + count)
+
+
+new_episode_labels = _EpisodeLabels()
