@@ -23,7 +23,7 @@ class StatePrimer(TensorDictPrimer):
 
     Args:
         initial: for each key, the value at the start of an episode, for one env or agent.
-        place_key: the key of the place entry.
+        place_key: the key of the place entry, or None for a state that is never trained on.
         owner: the tag that goes into the place entry.
         like: the key of the entry whose leading shape the state takes.
         feature_ndim: how many trailing dimensions of ``like`` are features. With None, or where
@@ -34,15 +34,16 @@ class StatePrimer(TensorDictPrimer):
         self,
         initial: Mapping[Key, Tensor],
         *,
-        place_key: Key,
-        owner: int,
+        place_key: Key | None = None,
+        owner: int = 0,
         like: Key,
         feature_ndim: int | None = None,
     ) -> None:
         place = torch.zeros(WIDTH, dtype=torch.int64)
         place[OWNER] = owner
         values = {key: value.detach().clone() for key, value in initial.items()}
-        values[place_key] = place
+        if place_key is not None:
+            values[place_key] = place
         specs = {key: Unbounded(value.shape, dtype=value.dtype) for key, value in values.items()}
         super().__init__(Composite(specs))
         self._initial = values
