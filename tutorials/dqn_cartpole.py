@@ -63,7 +63,9 @@ def main(argv=None):
         optimizer.step()
         target.step()
 
-    collector = Collector(env, policy, frames_per_batch=FRAMES_PER_BATCH)
+    collector = Collector(
+        env, policy, frames_per_batch=FRAMES_PER_BATCH, auto_register_policy_transforms=False
+    )
     batches = iter(collector)
     score = run.rows[-1]["greedy_return"] if run.rows else 0.0
     while score < GOAL and run.frames < args.frames:

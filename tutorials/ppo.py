@@ -1,12 +1,17 @@
-"""The minibatch update that the PPO tutorials share."""
+"""The PPO update and the plain PPO loop that the on-policy tutorials share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 import torch
+from common import Run
 from tensordict import TensorDictBase
 from torch import nn
+from torchrl.collectors import Collector
+from torchrl.envs import EnvBase
+from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
 
 
 def ppo_update(
@@ -33,3 +38,38 @@ def ppo_update(
             optimizer.step()
             if after_step is not None:
                 after_step()
+
+
+def train_ppo(
+    run: Run,
+    env: EnvBase,
+    actor: nn.Module,
+    critic: nn.Module,
+    evaluate: Callable[[], dict[str, float]],
+    *,
+    frames_per_batch: int = 2048,
+    evaluate_every: int = 5,
+    lr: float = 1e-3,
+    gamma: float = 0.99,
+    entropy_coeff: float = 0.01,
+) -> dict[str, float]:
+    """Plain PPO for a policy without memory. Logs ``evaluate()``, and returns its last result."""
+    advantage = GAE(gamma=gamma, lmbda=0.95, value_network=critic)
+    loss = ClipPPOLoss(actor, critic, entropy_coeff=entropy_coeff, normalize_advantage=True)
+    optimizer = torch.optim.Adam(loss.parameters(), lr=lr)
+    collector = Collector(
+        env, actor, frames_per_batch=frames_per_batch, auto_register_policy_transforms=False
+    )
+    for count, data in enumerate(collector, 1):
+        with torch.no_grad():
+            advantage(data)
+        ppo_update(loss, optimizer, data.reshape(-1), minibatches=8)
+        run.advance(data.numel())
+        finished = run.frames >= run.args.frames
+        if finished or count % evaluate_every == 0:
+            results = evaluate()
+            run.log(**results)
+        if finished:
+            break
+    collector.shutdown()
+    return results

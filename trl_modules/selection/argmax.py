@@ -47,7 +47,7 @@ class ArgmaxSelector(DiscreteSelector):
         super()._write(source, out, action)
         if self.chosen_value_key is None:
             return
-        logits, mask, nvec = self._read(source)
+        logits, mask, nvec = self.read_logits(source)
         masked = logits if mask is None else torch.where(mask, logits, -torch.inf)
         # `max`, unlike `amax`, gives a tie's gradient to the action taken.
         if nvec is None:

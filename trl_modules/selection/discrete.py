@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from trl_modules._core.checks import Probe, all_clear, at_least_float32, check_int, first_row
+from trl_modules._core.checks import Probe, all_clear, at_least_float32, first_row
 from trl_modules._core.constants import Constant
 from trl_modules._core.keys import Key, check_key
 from trl_modules._core.modes import exploring, in_loss, values_readable
@@ -22,7 +22,7 @@ from trl_modules.distributions.multi_head_categorical import (
     join_heads,
     stack_heads,
 )
-from trl_modules.selection.masked_logits import MaskedLogits
+from trl_modules.selection.masked_logits import MaskedLogits, fallback_indices
 from trl_modules.selection.selector import Selector
 
 Heads = tuple[int, ...] | None
@@ -85,7 +85,7 @@ class DiscreteSelector(Selector):
 
     def get_dist(self, tensordict: TensorDictBase) -> EpsCategorical | MultiHeadCategorical:
         """The distribution of the action when exploring, epsilon included."""
-        logits, mask, nvec = self._read(tensordict)
+        logits, mask, nvec = self.read_logits(tensordict)
         eps, temperature = self._settings(tensordict, at_least_float32(logits), None)
         greedy = not isinstance(temperature, Tensor) and temperature == 0
         if greedy and logits.requires_grad and in_loss() and values_readable():
@@ -106,7 +106,7 @@ class DiscreteSelector(Selector):
     def select(
         self, tensordict: TensorDictBase, probes: list[Probe] | None, with_log_prob: bool
     ) -> tuple[Tensor, Tensor | None]:
-        logits, mask, nvec = self._read(tensordict)
+        logits, mask, nvec = self.read_logits(tensordict)
         index, log_prob = self._choose(tensordict, logits, mask, nvec, probes, with_log_prob)
         return self._encode(index, logits, nvec), log_prob
 
@@ -116,7 +116,8 @@ class DiscreteSelector(Selector):
         """Epsilon and the temperature, for these rows."""
         return 0.0, 0.0
 
-    def _read(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor | None, Heads]:
+    def read_logits(self, tensordict: TensorDictBase) -> tuple[Tensor, Tensor | None, Heads]:
+        """The logits, their bool mask, and the heads' widths if the action has heads."""
         logits, mask, widths = self._inputs.read(tensordict, self)
         nvec, width = self.nvec, self._width
         if width is not None and (
@@ -214,15 +215,6 @@ class DiscreteSelector(Selector):
                 f"fallback_action is {indices}, but the heads have {list(sizes)} actions. "
                 "Give an index below that, for all heads or for each."
             )
-
-
-def fallback_indices(fallback_action: Any) -> list[int] | None:
-    """``fallback_action`` as a list of indices."""
-    if fallback_action is None:
-        return None
-    values = fallback_action.tolist() if hasattr(fallback_action, "tolist") else fallback_action
-    values = values if isinstance(values, list | tuple) else [values]
-    return [check_int("fallback_action", value, minimum=0) for value in values]
 
 
 def _over_heads(value: float | Tensor) -> float | Tensor:

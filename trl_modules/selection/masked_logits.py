@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from trl_modules._core.checks import first_row
+from trl_modules._core.checks import check_int, first_row
 from trl_modules._core.keys import Key, check_key, read, sibling
 from trl_modules._core.modes import values_readable
 from trl_modules.distributions.logits import as_mask
@@ -89,6 +90,15 @@ class MaskedLogits:
                 f"actions. Pass action_mask_key={key!r} to apply it.",
                 stacklevel=2,
             )
+
+
+def fallback_indices(fallback_action: Any) -> list[int] | None:
+    """``fallback_action`` as a list of indices."""
+    if fallback_action is None:
+        return None
+    values = fallback_action.tolist() if hasattr(fallback_action, "tolist") else fallback_action
+    values = values if isinstance(values, list | tuple) else [values]
+    return [check_int("fallback_action", value, minimum=0) for value in values]
 
 
 def _key_list(argument: str, keys: Key | list[Key]) -> list[Key]:

@@ -1,0 +1,156 @@
+"""What the noise modules share: clipping, bounds, and the stale log-probability."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import dispatch
+from torch import Tensor
+
+from trl_modules._core.checks import Probe, all_clear, at_least_float32
+from trl_modules._core.constants import Bounds, Constant
+from trl_modules._core.keys import Key, check_key, log_prob_key_of, optional_key, read, sibling
+from trl_modules._core.modes import exploring, value_checks_on
+from trl_modules._core.specs import continuous_bounds
+from trl_modules._core.tunable import TunableModule
+from trl_modules.schedules import Schedule, Values
+
+
+class ActionNoise(TunableModule):
+    """The base of `GaussianNoiseModule` and `OUNoiseModule`.
+
+    When exploring, it adds noise to a float action, clamps the sum to the bounds, and removes the
+    action's log-probability, which no longer holds. Otherwise it leaves the action as it is.
+
+    Args:
+        sigma: a float, a schedule, or a tensor with one value per env. It can be assigned.
+        mu: the noise's mean: one number, or one per dimension.
+        sigma_key: read ``sigma`` from this entry instead.
+        action_key: the action; for a hybrid one, ``("action", "action_args")``.
+        noise_clip: a bound ``c`` for ``[-c, c]``, or a pair ``(low, high)``, for the noise itself.
+        spec: the action's spec or space, for its bounds.
+        low: the action's lower bound, if there is no ``spec``: one number, or one per dimension.
+        high: its upper bound, likewise.
+        log_prob_key: the log-probability to remove, if it has none of TorchRL's usual names.
+    """
+
+    def __init__(
+        self,
+        sigma: Values | Schedule,
+        mu: Values,
+        *,
+        sigma_key: Key | None = None,
+        action_key: Key = "action",
+        noise_clip: Any = None,
+        spec: Any = None,
+        low: Values | None = None,
+        high: Values | None = None,
+        log_prob_key: Key | None = None,
+    ) -> None:
+        super().__init__()
+        self.action_key = key = check_key("action_key", action_key)
+        self.in_keys, self.out_keys = [key], [key]
+        self._add_setting("sigma", sigma, sigma_key)
+        self._mu = per_dimension("mu", mu)
+        self._has_mean = bool(self._mu.value.any())
+        self._clip = _clip_bounds(noise_clip)
+        self._bounds = None
+        if spec is not None:
+            if low is not None or high is not None:
+                raise ValueError("Give the action's bounds by spec, or by low and high, not both.")
+            self._bounds = Bounds(*continuous_bounds(spec, key), "the spec's bounds")
+        elif low is not None or high is not None:
+            self._bounds = Bounds(low, high, "the action's bounds")
+        # The key of the whole action, of which this module may perturb a part.
+        self._whole_key = key
+        if isinstance(key, tuple) and (key[-1] == "action_args" or key[-2] == "action"):
+            self._whole_key = check_key("action_key", key[:-1])
+        stale = [
+            optional_key("log_prob_key", log_prob_key),
+            log_prob_key_of(key),
+            log_prob_key_of(self._whole_key),
+            sibling(self._whole_key, "sample_log_prob"),
+        ]
+        self._stale_keys = [key for key in dict.fromkeys(stale) if key is not None]
+        self._per_dimension = {"mu": self._mu.value.shape}
+        for bounds in (self._clip, self._bounds):
+            if bounds is not None:
+                self._per_dimension[bounds.argument] = bounds.shape
+
+    @dispatch(auto_batch_size=False)
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        action = read(tensordict, self.action_key, self, "action_key")
+        self._check(action)
+        scalar = action.ndim == tensordict.ndim
+        wide = at_least_float32(action.unsqueeze(-1) if scalar else action)
+        if not exploring():
+            self._rest(tensordict, wide)
+            return tensordict
+        key = self.sigma_key
+        probes: list[Probe] | None = [] if key is not None and value_checks_on() else None
+        sigma = self._read_setting("sigma", key, tensordict, wide, probes)
+        if probes:
+            all_clear(probes)
+        noise = self._noise(tensordict, wide, sigma)
+        noisy = wide + (noise if self._clip is None else self._clip.clamp(noise))
+        if noisy.dtype != action.dtype:
+            noisy = noisy.to(action.dtype)
+        noisy = noisy.squeeze(-1) if scalar else noisy
+        tensordict.set(
+            self.action_key, noisy if self._bounds is None else self._bounds.clamp(noisy)
+        )
+        for stale in self._stale_keys:
+            if tensordict.get(stale, None) is not None:
+                tensordict.del_(stale)
+        return tensordict
+
+    def _noise(self, tensordict: TensorDictBase, action: Tensor, sigma: float | Tensor) -> Tensor:
+        """The noise for ``action``, which is at least float32 and has a feature dimension."""
+        raise NotImplementedError
+
+    def _rest(self, tensordict: TensorDictBase, action: Tensor) -> None:
+        """Called in place of `_noise` when not exploring."""
+
+    def _check(self, action: Tensor) -> None:
+        if not action.is_floating_point():
+            raise TypeError(
+                f"{type(self).__name__} needs a float action, but {self.action_key!r} is "
+                f"{action.dtype}. Explore discrete actions with EpsGreedySelector; for a hybrid "
+                "action, pass action_key=('action', 'action_args')."
+            )
+        for name, shape in self._per_dimension.items():
+            if shape and action.shape[-len(shape) :] != shape:
+                raise ValueError(
+                    f"{self.action_key!r} has shape {tuple(action.shape)}, which does not end in "
+                    f"the shape of {name}, {tuple(shape)}. Give one number per dimension."
+                )
+
+    def __repr__(self) -> str:
+        sigma = self.sigma_key or self.sigma.value.tolist()
+        return f"{type(self).__name__}(action_key={self.action_key!r}, sigma={sigma!r})"
+
+
+def per_dimension(argument: str, value: Values) -> Constant:
+    """One finite number, or one for each dimension of the action."""
+    try:
+        values = torch.as_tensor(value, dtype=torch.float64).cpu()
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{argument} must be a number or a tensor, got {value!r}.") from None
+    if not values.isfinite().all():
+        raise ValueError(f"{argument} must be finite, got {value!r}.")
+    return Constant(values)
+
+
+def _clip_bounds(noise_clip: Any) -> Bounds | None:
+    if noise_clip is None:
+        return None
+    if not isinstance(noise_clip, tuple | list):
+        bound = per_dimension("noise_clip", noise_clip).value
+        if (bound < 0).any():
+            raise ValueError(f"noise_clip must be at least 0, got {noise_clip}.")
+        return Bounds(-bound, bound, "noise_clip")
+    if len(noise_clip) != 2:
+        raise ValueError(f"noise_clip must be a bound or a pair (low, high), got {noise_clip!r}.")
+    return Bounds(noise_clip[0], noise_clip[1], "noise_clip")

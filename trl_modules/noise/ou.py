@@ -1,0 +1,139 @@
+"""Ornstein-Uhlenbeck noise: correlated in time, with one state per env."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_modules._core.checks import at_least_float32, check_int, check_number
+from trl_modules._core.keys import Key
+from trl_modules._core.modes import value_checks_on
+from trl_modules._core.specs import leaf_spec
+from trl_modules.memory.carry import Carry
+from trl_modules.memory.primer import StatePrimer
+from trl_modules.noise.action_noise import ActionNoise, per_dimension
+from trl_modules.schedules import Schedule, Values
+
+
+class OUNoiseModule(ActionNoise):
+    """Adds a state ``x``, after ``x += theta * (mu - x) * dt + sigma * sqrt(dt) * N(0, 1)``.
+
+    It reads ``"ou_state"`` and ``"is_init"``, and writes ``("next", "ou_state")``. The env needs
+    ``InitTracker()`` and `make_tensordict_primer`. An env's state returns to ``x0`` when its
+    episode starts. When not exploring the state stands still, and neither transform is needed.
+    The state is at least float32, since half precision would lose its slow decay.
+
+    Args:
+        sigma: a float, a schedule, or a tensor with one value per env. It can be assigned.
+        theta: the pull towards ``mu``.
+        mu: the long-run mean: one number, or one per dimension.
+        dt: the time step.
+        x0: the state at the start of an episode: one number, or one per dimension.
+        action_shape: one env's action shape, for the primer, if there is no ``spec``.
+        state_key: where the state lives. A plain string is put in the action's group.
+        init_key: the flag of ``InitTracker``.
+        spec: the action's spec or space, for its bounds and its shape.
+        **kwargs: the keys, ``noise_clip`` and the bounds, as in `ActionNoise`.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> noise = OUNoiseModule(sigma=0.0, theta=0.5, dt=1.0, x0=1.0)
+        >>> td = noise(TensorDict(action=torch.zeros(1), is_init=torch.tensor([True])))
+        >>> td["action"], td["next", "ou_state"]
+        (tensor([0.5000]), tensor([0.5000]))
+    """
+
+    def __init__(
+        self,
+        sigma: Values | Schedule = 0.3,
+        theta: float = 0.15,
+        mu: Values = 0.0,
+        dt: float = 0.01,
+        x0: Values = 0.0,
+        *,
+        action_shape: int | Sequence[int] | None = None,
+        state_key: Key = "ou_state",
+        init_key: Key = "is_init",
+        spec: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(sigma, mu, spec=spec, **kwargs)
+        self.theta, self.dt = check_number("theta", theta, 0.0), check_number("dt", dt, 0.0)
+        if self.dt == 0 or self.theta * self.dt >= 2:
+            raise ValueError(
+                f"dt must be positive and theta * dt below 2, or the state would stand still or "
+                f"diverge; got theta={theta} and dt={dt}."
+            )
+        self._x0 = per_dimension("x0", x0)
+        self._per_dimension["x0"] = self._x0.value.shape
+        self._carry = carry = Carry(
+            type(self).__name__,
+            state_key,
+            in_key=self._whole_key,
+            out_key=self.action_key,
+            init_key=init_key,
+        )
+        self.state_key, self._next_key = carry.keys[0], carry.next_keys[0]
+        self.in_keys = [*self.in_keys, self.state_key, carry.init_key]
+        self.out_keys = [self.action_key, self._next_key]
+        self._shape: tuple[int, ...] | None = None
+        self._dtype = torch.float32
+        if spec is not None:
+            leaf = leaf_spec(spec, self.action_key)
+            self._shape = tuple(leaf.shape[-1:]) or (1,)
+            self._dtype = torch.float64 if "float64" in str(leaf.dtype) else torch.float32
+        if action_shape is not None:
+            sizes = action_shape if isinstance(action_shape, Sequence) else [action_shape]
+            self._shape = tuple(check_int("action_shape", size) for size in sizes) or (1,)
+
+    def make_tensordict_primer(self) -> StatePrimer:
+        """The env transform that carries the state from step to step."""
+        if self._shape is None:
+            raise ValueError(
+                "OUNoiseModule's primer needs the action's shape. Pass spec= or action_shape=."
+            )
+        shape = torch.broadcast_shapes(self._shape, self._x0.value.shape)
+        initial = {self.state_key: self._x0.value.to(self._dtype).expand(shape)}
+        return StatePrimer(initial, like=self._whole_key, feature_ndim=len(shape))
+
+    def _noise(self, tensordict: TensorDictBase, action: Tensor, sigma: float | Tensor) -> Tensor:
+        state = self._state(tensordict, action, tensordict.get(self.state_key, None))
+        state = torch.lerp(state, self._mu.like(state), self.theta * self.dt)
+        if isinstance(sigma, Tensor):
+            state = state + torch.randn_like(state) * (sigma * math.sqrt(self.dt)).to(state.dtype)
+        else:
+            state = state.add(torch.randn_like(state), alpha=sigma * math.sqrt(self.dt))
+        tensordict.set(self._next_key, state)
+        return state
+
+    def _rest(self, tensordict: TensorDictBase, action: Tensor) -> None:
+        stored = tensordict.get(self.state_key, None)
+        if stored is not None:
+            tensordict.set(self._next_key, self._state(tensordict, action, stored))
+
+    def _state(self, tensordict: TensorDictBase, action: Tensor, stored: Tensor | None) -> Tensor:
+        """The state that this step starts from."""
+        is_init = self._carry.is_init(tensordict, action.shape[:-1])
+        if stored is None:
+            # The root entry stays unwritten, so that the next step notices a missing primer.
+            if value_checks_on() and not is_init.all():
+                raise KeyError(
+                    f"OUNoiseModule got a step in mid-episode without {self.state_key!r}, so its "
+                    "state is not being carried. Add its primer, with "
+                    "env.append_transform(module.make_tensordict_primer())."
+                )
+            return self._x0.like(action).expand_as(action)
+        if stored.shape != action.shape:
+            raise ValueError(
+                f"{self.state_key!r} has shape {tuple(stored.shape)}, but the action has shape "
+                f"{tuple(action.shape)}. Use this module's primer, with the right action_shape."
+            )
+        stored = at_least_float32(stored)
+        state = torch.where(is_init, self._x0.like(stored), stored)
+        tensordict.set(self.state_key, state)
+        return state

@@ -1,0 +1,136 @@
+"""The selector that chooses k of n items."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_modules._core.checks import Probe, all_clear, at_least_float32, check_int
+from trl_modules._core.constants import Constant
+from trl_modules._core.keys import Key, check_key
+from trl_modules._core.modes import exploring
+from trl_modules.distributions.draw import forbid
+from trl_modules.distributions.logits import apply_mask
+from trl_modules.distributions.plackett_luce import PlackettLuce, check_k, perturbed, refuse_too_few
+from trl_modules.schedules import Schedule, Values
+from trl_modules.selection.masked_logits import MaskedLogits, fallback_indices
+from trl_modules.selection.selector import Selector
+
+
+class SubsetSelector(Selector):
+    """Draws ``k`` distinct allowed items from `PlackettLuce`; the top ``k`` if not exploring.
+
+    It reads logits ``[..., n]`` and writes indices ``[..., k]``, in order of drawing. When acting,
+    NaN logits raise, and so does a row with fewer than ``k`` items allowed, unless its ``"done"``
+    is True.
+
+    Args:
+        k: how many items to choose. It can be assigned between calls.
+        temperature: a float, a schedule, or a tensor with one value per env. It can be assigned.
+        temperature_key: read the temperature from this entry instead.
+        logits_key: the items' scores.
+        action_key: where to write the action.
+        action_mask_key: True or non-zero where an item is allowed.
+        return_log_prob: whether to write the log-probability of the order drawn, ``[...]``.
+        log_prob_key: where to; by default the action's key with ``_log_prob`` added.
+        fallback_action: the ``k`` indices for a row with nothing allowed.
+
+    Examples:
+        >>> from tensordict import TensorDict
+        >>> td = TensorDict(logits=torch.tensor([1.0, 4.0, 2.0, 3.0]))
+        >>> SubsetSelector(k=2, temperature=0.0)(td)["action"]
+        tensor([1, 3])
+    """
+
+    def __init__(
+        self,
+        k: int,
+        temperature: Values | Schedule = 1.0,
+        *,
+        temperature_key: Key | None = None,
+        logits_key: Key = "logits",
+        action_key: Key = "action",
+        action_mask_key: Key | None = None,
+        return_log_prob: bool = False,
+        log_prob_key: Key | None = None,
+        fallback_action: Sequence[int] | None = None,
+    ) -> None:
+        inputs = MaskedLogits(check_key("logits_key", logits_key), action_mask_key)
+        super().__init__(inputs.in_keys, action_key, return_log_prob, log_prob_key)
+        self._inputs = inputs
+        self._fallback_indices = indices = fallback_indices(fallback_action)
+        self._fallback = None if indices is None else Constant(torch.tensor(indices))
+        self.k = k
+        self._add_setting("temperature", temperature, temperature_key)
+
+    @property
+    def k(self) -> int:
+        """How many items to choose."""
+        return self._k
+
+    @k.setter
+    def k(self, k: int) -> None:
+        k = check_int("k", k)
+        if self._fallback_indices is not None and len(self._fallback_indices) != k:
+            raise ValueError(
+                f"k is {k}, but fallback_action is {self._fallback_indices}. Give it k indices."
+            )
+        self._k = k
+
+    def get_dist(self, tensordict: TensorDictBase) -> PlackettLuce:
+        """The distribution of the action when exploring."""
+        logits, mask, temperature = self._read(tensordict, None, True)
+        return PlackettLuce(logits, self._k, mask, temperature, validate_args=False)
+
+    def select(
+        self, tensordict: TensorDictBase, probes: list[Probe] | None, with_log_prob: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        random = exploring()
+        logits, mask, temperature = self._read(tensordict, probes, random or with_log_prob)
+        noise = temperature if random else 0.0
+        action = None
+        if probes is not None:
+            masked = logits.detach() if mask is None else forbid(logits.detach(), mask)
+            scores, action = perturbed(masked, noise).topk(self._k)
+            # NaN sorts first and -inf last, so the chosen scores show both.
+            probes.append((scores.sum(), lambda: self._explain(masked, tensordict)))
+            action = action if all_clear(probes) else None
+            probes.clear()
+        if action is None:
+            masked = apply_mask(logits.detach(), mask)
+            action = perturbed(masked, noise).topk(self._k).indices
+            if self._fallback is not None:
+                empty = masked.amax(-1, keepdim=True) == -torch.inf
+                action = torch.where(empty, self._fallback.like(action), action)
+        if not with_log_prob:
+            return action, None
+        dist = PlackettLuce(logits, self._k, mask, temperature, validate_args=False)
+        return action, dist.log_prob(action)
+
+    def _read(
+        self, tensordict: TensorDictBase, probes: list[Probe] | None, with_temperature: bool
+    ) -> tuple[Tensor, Tensor | None, float | Tensor]:
+        logits, mask, _ = self._inputs.read(tensordict, self)
+        logits = at_least_float32(logits)
+        items = logits.shape[-1]
+        check_k(self._k, items)
+        if self._fallback_indices is not None and max(self._fallback_indices) >= items:
+            raise ValueError(
+                f"fallback_action is {self._fallback_indices}, but there are {items} items. "
+                "Give indices below that."
+            )
+        if not with_temperature:
+            return logits, mask, 0.0
+        key = self.temperature_key
+        return logits, mask, self._read_setting("temperature", key, tensordict, logits, probes)
+
+    def _explain(self, masked: Tensor, tensordict: TensorDictBase) -> None:
+        self._inputs.refuse_nan(masked.isnan().any(-1))
+        count = (masked != -torch.inf).sum(-1)
+        short = count < self._k
+        if self._fallback is not None:
+            short &= count > 0
+        refuse_too_few(count, self._inputs.not_done(short, tensordict), self._k)
