@@ -1,0 +1,202 @@
+"""The actor of DDPG, TD3 and MADDPG, for continuous and for discrete actions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import dispatch
+from torch import Tensor, nn
+
+from trl_modules._core.checks import Probe, all_clear, at_least_float32, first_row
+from trl_modules._core.constants import Bounds, Constant
+from trl_modules._core.keys import Key, check_key, optional_key, read
+from trl_modules._core.modes import exploring, in_loss, value_checks_on
+from trl_modules._core.specs import continuous_bounds, discrete_layout, leaf_spec
+from trl_modules._core.tunable import TunableModule
+from trl_modules.distributions.gumbel_softmax import GumbelSoftmax
+from trl_modules.distributions.logits import apply_mask
+from trl_modules.distributions.multi_head_categorical import join_heads, stack_heads
+from trl_modules.distributions.team import is_continuous
+from trl_modules.networks.agent_mlp import agent_mlp
+from trl_modules.schedules import Schedule, Values
+from trl_modules.selection.masked_logits import MaskedLogits
+
+
+class DeterministicActor(TunableModule):
+    """An MLP from an observation ``[..., in_features]`` to an action inside its space.
+
+    A continuous action is ``low + (high - low) * sigmoid(2x)`` in bounded dimensions, ``x`` in
+    unbounded ones, and a softplus away from a single bound. Put a noise module behind it to
+    explore. A discrete action is one-hot, one vector per head: a `GumbelSoftmax` sample when
+    exploring, and otherwise the best allowed action. Both pass a gradient.
+
+    Args:
+        in_features: the width of the observation, or of the encoder's output.
+        spec: the action's spec or space.
+        num_cells: the hidden widths. Weights are Xavier-uniform and biases 0.
+        activation_class: the activation after each hidden layer.
+        layer_norm: whether a LayerNorm comes before each activation.
+        in_key: the observation.
+        action_key: where to write the action.
+        encoder: a module that turns the observation into features first.
+        num_agents: gives each agent of a stacked group ``[..., agents, in_features]`` its own
+            MLP. By default all rows share one.
+        one_hot: False writes discrete actions as int64 indices, for an env that takes those.
+        action_mask_key: True or non-zero where a discrete action is allowed.
+        logits_key: where to write the MLP's raw output too, say for a selector behind it.
+        temperature: of the softmax that gives a discrete action its gradient.
+        temperature_key: reads it from the data instead.
+
+    Examples:
+        >>> from gymnasium.spaces import Box
+        >>> from tensordict import TensorDict
+        >>> actor = DeterministicActor(4, Box(0.0, 10.0, (2,)), num_cells=(16,))
+        >>> actor(TensorDict(observation=torch.zeros(4)))["action"].tolist()
+        [5.0, 5.0]
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        spec: Any,
+        *,
+        num_cells: Sequence[int] = (256, 256),
+        activation_class: Callable[[], nn.Module] = nn.ReLU,
+        layer_norm: bool = False,
+        in_key: Key = "observation",
+        action_key: Key = "action",
+        encoder: nn.Module | None = None,
+        num_agents: int | None = None,
+        one_hot: bool = True,
+        action_mask_key: Key | None = None,
+        logits_key: Key | None = None,
+        temperature: Values | Schedule = 1.0,
+        temperature_key: Key | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_key = check_key("in_key", in_key)
+        self.action_key = check_key("action_key", action_key)
+        self.action_mask_key = optional_key("action_mask_key", action_mask_key)
+        self.logits_key = optional_key("logits_key", logits_key)
+        self.in_keys = [key for key in (self.in_key, self.action_mask_key) if key]
+        self.out_keys = [key for key in (self.action_key, self.logits_key) if key]
+        self.in_features, self.num_agents, self.one_hot = in_features, num_agents, one_hot
+
+        spec = leaf_spec(spec, self.action_key)
+        self.discrete = not is_continuous(spec)
+        if self.discrete:
+            self._layout = discrete_layout(spec)
+            if isinstance(temperature, int | float) and temperature == 0:
+                raise ValueError("temperature is 0, which passes no gradient. Use a positive one.")
+            self._add_setting("temperature", temperature, temperature_key)
+            width = sum(self._layout.nvec)
+        elif action_mask_key is not None:
+            raise ValueError("action_mask_key needs a discrete spec, but spec is continuous.")
+        else:
+            low, high = map(torch.atleast_1d, continuous_bounds(spec))
+            self._squash = _Squash(low, high)
+            width = low.shape[-1]
+        self.out_features = width
+        self.encoder = encoder
+        self.mlp: Any = agent_mlp(
+            in_features,
+            width,
+            num_cells,
+            activation_class,
+            layer_norm=layer_norm,
+            num_agents=num_agents,
+        )
+
+    @dispatch(auto_batch_size=False)
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        logits = self.logits(tensordict)
+        if value_checks_on() and not in_loss():
+            self._check(logits.detach(), tensordict)
+        action = self.act(logits, tensordict, sample=exploring())
+        if self.discrete and not self.one_hot:
+            action = stack_heads(action, self._layout.nvec).argmax(-1)
+            action = action if self._layout.multi else action.squeeze(-1)
+        tensordict.set(self.action_key, action)
+        if self.logits_key is not None:
+            tensordict.set(self.logits_key, logits)
+        return tensordict
+
+    def logits(self, tensordict: TensorDictBase) -> Tensor:
+        """The MLP's raw output for the observation in ``tensordict``."""
+        features = read(tensordict, self.in_key, self, "in_key")
+        if self.encoder is not None:
+            features = self.encoder(features)
+        if not features.is_floating_point():
+            features = features.to(self.mlp[0].weight.dtype)
+        wanted = (self.num_agents, self.in_features) if self.num_agents else (self.in_features,)
+        if features.shape[-len(wanted) :] != wanted or features.ndim <= tensordict.ndim:
+            source = "" if self.encoder is None else "The encoder's output for "
+            raise ValueError(
+                f"{source}{self.in_key!r} has shape {tuple(features.shape)}, but must be "
+                f"[*batch, {', '.join(map(str, wanted))}]. Set in_features and num_agents to match."
+            )
+        return self.mlp(features)
+
+    def act(self, logits: Tensor, tensordict: TensorDictBase, sample: bool) -> Tensor:
+        """The differentiable action for ``logits``: continuous, or one-hot, sampled or greedy."""
+        if not self.discrete:
+            self._squash.bounds.check_fits(logits, self.action_key)
+            return self._squash(logits)
+        heads = self._heads(logits, tensordict)
+        temperature = self._read_setting("temperature", self.temperature_key, tensordict, logits)
+        dist = GumbelSoftmax(heads, temperature=temperature, validate_args=False)
+        action = dist.rsample() if sample else dist.mode
+        return join_heads(action, self._layout.nvec).to(logits.dtype)
+
+    def clamp(self, action: Tensor) -> Tensor:
+        """A continuous ``action`` moved inside the bounds."""
+        return self._squash.bounds.clamp(action)
+
+    def _heads(self, logits: Tensor, tensordict: TensorDictBase) -> Tensor:
+        key = self.action_mask_key
+        mask = None if key is None else read(tensordict, key, self, "action_mask_key")
+        return stack_heads(apply_mask(logits, mask), self._layout.nvec)
+
+    def _check(self, logits: Tensor, tensordict: TensorDictBase) -> None:
+        best = logits if not self.discrete else self._heads(logits, tensordict).amax(-1)
+
+        def explain() -> None:
+            rows = MaskedLogits(self.action_key, None)
+            rows.refuse_nan(best.isnan().any(-1))
+            stuck = rows.not_done((best == -torch.inf).any(-1), tensordict)
+            if self.action_mask_key is not None and stuck.any():
+                raise ValueError(
+                    f"No action is allowed in {first_row(stuck)} of {self.action_mask_key!r}. "
+                    "Allow at least one in each head (True means allowed)."
+                )
+
+        probes: list[Probe] = [(best.sum(), explain)]
+        if self.discrete and self.temperature_key is not None:
+            self._read_setting("temperature", self.temperature_key, tensordict, logits, probes)
+        all_clear(probes)
+
+
+class _Squash:
+    """Maps raw outputs into bounds, of which any may be infinite."""
+
+    def __init__(self, low: Tensor, high: Tensor) -> None:
+        self.bounds = Bounds(low, high, "the spec's bounds")
+        below, above = low.isfinite(), high.isfinite()
+        both = below & above
+        self.all_bounded = bool(both.all())
+        # One sum serves every kind of dimension, with factors of 0 for the terms it lacks.
+        self.offset = Constant(torch.where(below, low, torch.where(above, high, 0.0)))
+        self.span = Constant(torch.where(both, high - low, 0.0))
+        self.side = Constant(below.double() - above.double())
+        self.free = Constant((~below & ~above).double())
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        x = at_least_float32(logits)
+        action = torch.addcmul(self.offset.like(x), self.span.like(x), torch.sigmoid(2 * x))
+        if not self.all_bounded:
+            side = self.side.like(x)
+            action = action + side * nn.functional.softplus(side * x) + self.free.like(x) * x
+        return self.bounds.clamp(action.to(logits.dtype))

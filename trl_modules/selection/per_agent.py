@@ -1,0 +1,136 @@
+"""The keyed form of `PerAgentDistribution`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import Composite
+
+from trl_modules._core.checks import Probe, all_clear, check_int
+from trl_modules._core.keys import Key
+from trl_modules._core.modes import exploring
+from trl_modules.distributions.per_agent import PerAgentDistribution
+from trl_modules.distributions.team import team_layout
+from trl_modules.selection.agent_groups import agent_groups
+from trl_modules.selection.selector import Selector
+from trl_modules.selection.team_logits import TeamLogits
+
+
+class PerAgentSelector(Selector):
+    """Draws an action for every agent of a team, and writes it where the env expects it.
+
+    Each action of ``spec`` gets its key, shape and encoding, with Gaussian samples clipped to the
+    bounds. The whole team's action, concatenated and unclipped, goes to ``action_key``. That is
+    what PPO's losses read, with the log-probability ``[..., agents]``. Agents are in the order of
+    ``spec``. Without exploration, continuous agents take their mean and discrete ones their best.
+
+    Args:
+        spec: a PettingZoo or VMAS env's ``full_action_spec``; or a mapping from action keys to
+            a space, or to a list of spaces for a stacked group; or just a list of spaces, in
+            which case only ``action_key`` is written.
+        logits_key: all agents' parameters, ``[..., param_size]``; or a list of keys, one in each
+            group, each ``[..., agents, width]`` or flat.
+        action_key: where to write the team's action.
+        action_mask_key: True or non-zero where a discrete action is allowed, in the same forms.
+            A list may leave out groups.
+        use_beta: Betas instead of Gaussians.
+        return_log_prob: whether to write each agent's log-probability.
+        log_prob_key: where to; by default the action's key with ``_log_prob`` added.
+        fallback_action: the index for an agent with nothing allowed. Without it, such an agent
+            raises, unless it is done.
+
+    Attributes:
+        param_size: the width of all agents' logits.
+        param_sizes: for each action key of ``spec``, the width of one agent's logits.
+
+    Examples:
+        >>> from gymnasium.spaces import Box, Discrete
+        >>> from tensordict import TensorDict
+        >>> spec = {("coach", "action"): Discrete(3), ("team", "action"): [Box(-1, 1, (2,))] * 4}
+        >>> selector = PerAgentSelector(spec, return_log_prob=True)
+        >>> td = selector(TensorDict(logits=torch.zeros(8, selector.param_size), batch_size=[8]))
+        >>> td["team", "action"].shape, td["action_log_prob"].shape
+        (torch.Size([8, 4, 2]), torch.Size([8, 5]))
+    """
+
+    def __init__(
+        self,
+        spec: Any,
+        *,
+        logits_key: Key | list[Key] = "logits",
+        action_key: Key = "action",
+        action_mask_key: Key | list[Key] | None = None,
+        use_beta: bool = False,
+        return_log_prob: bool = False,
+        log_prob_key: Key | None = None,
+        fallback_action: int | None = None,
+    ) -> None:
+        groups = agent_groups(spec) if isinstance(spec, Composite | Mapping) else []
+        team = team_layout([agent for group in groups for agent in group.agents] or spec)
+        if use_beta:
+            team.check_beta()
+        inputs = TeamLogits(team, groups, logits_key, action_mask_key)
+        super().__init__(inputs.in_keys, action_key, return_log_prob, log_prob_key)
+        for group in groups:
+            if group.key in (self.action_key, *inputs.in_keys):
+                raise ValueError(
+                    f"{group.key!r} is an action of the spec, and also this selector's action_key "
+                    "or one of its inputs. Choose another key for those."
+                )
+        if fallback_action is not None:
+            fallback_action = check_int("fallback_action", fallback_action, minimum=0)
+            if any(fallback_action >= n for agent in team.agents for n in agent.nvec):
+                raise ValueError(
+                    f"fallback_action is {fallback_action}, but an agent has no such choice. "
+                    "Give an index that all discrete agents have."
+                )
+        self.spaces, self.use_beta, self.fallback_action = team, use_beta, fallback_action
+        self.param_size = team.param_size
+        self.param_sizes = {group.key: group.agents[0].param_size for group in groups}
+        self._groups, self._inputs = groups, inputs
+
+    @property
+    def out_keys(self) -> list[Key]:
+        # The groups' actions are outputs but not samples, or PPO would look for them in the
+        # distribution.
+        return [*super().out_keys, *(group.key for group in self._groups)]
+
+    def get_dist(self, tensordict: TensorDictBase) -> PerAgentDistribution:
+        """The distribution of the team's action when exploring."""
+        logits, mask = self._inputs.read(tensordict, self)
+        return PerAgentDistribution(logits, self.spaces, self.use_beta, mask)
+
+    def select(
+        self, tensordict: TensorDictBase, probes: list[Probe] | None, with_log_prob: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        logits, mask = self._inputs.read(tensordict, self)
+        dist = PerAgentDistribution(logits, self.spaces, self.use_beta, mask, validate_args=False)
+        fallback = self.fallback_action
+        if probes is not None:
+            # Read before the draw, which is not safe on NaN.
+            probes.append((dist.probe(), lambda: self._explain(dist, logits, tensordict)))
+            fallback = None if all_clear(probes) else fallback
+            probes.clear()
+        if not exploring():
+            action = dist.deterministic_sample
+        else:
+            action = dist.rsample() if dist.has_rsample else dist.sample()
+        if fallback is not None:
+            action = action.masked_fill(dist.nothing_allowed, fallback)
+        return action, dist.log_prob(action) if with_log_prob else None
+
+    def _write(self, source: TensorDictBase, out: TensorDictBase, action: Tensor) -> None:
+        out.set(self.action_key, action)
+        start = 0
+        for group in self._groups:
+            out.set(group.key, group.encode(action.narrow(-1, start, group.action_size)))
+            start += group.action_size
+
+    def _explain(self, dist: PerAgentDistribution, logits: Tensor, td: TensorDictBase) -> None:
+        self._inputs.refuse_nan(torch.isnan(logits).any(-1))
+        if self.fallback_action is None:
+            self._inputs.refuse_stuck(dist.nothing_allowed, td)

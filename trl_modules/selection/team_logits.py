@@ -1,0 +1,151 @@
+"""How a team's selector reads its logits and masks, from one key or from one key a group."""
+
+from __future__ import annotations
+
+import warnings
+from bisect import bisect_right
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_modules._core.checks import first_row
+from trl_modules._core.keys import Key, check_key, parts, read, sibling
+from trl_modules._core.modes import values_readable
+from trl_modules.distributions.logits import as_mask
+from trl_modules.distributions.team import TeamLayout
+from trl_modules.selection.agent_groups import AgentGroup
+from trl_modules.selection.masked_logits import MaskedLogits
+
+Source = Key | list[Key | None]
+
+
+class TeamLogits:
+    """Reads all agents' logits and masks as ``[*batch, param_size]``."""
+
+    def __init__(
+        self,
+        team: TeamLayout,
+        groups: list[AgentGroup],
+        logits_key: Key | list[Key],
+        mask_key: Key | list[Key] | None,
+    ) -> None:
+        self.team, self.groups = team, groups
+        self.logits = _by_group("logits_key", logits_key, groups, complete=True)
+        self.mask = None if mask_key is None else _by_group("action_mask_key", mask_key, groups)
+        self.in_keys = _keys(self.logits) + _keys(self.mask)
+        masks = [sibling(group.key, "action_mask") for group in groups if group.nvec]
+        self._unused_masks = masks if mask_key is None else []
+
+    def read(self, tensordict: TensorDictBase, reader: object) -> tuple[Tensor, Tensor | None]:
+        """The logits, and the mask if there is one."""
+        if isinstance(self.logits, list):
+            logits = _join(self._pieces(tensordict, self.logits, reader, "logits_key"))
+        else:
+            logits = self._whole(tensordict, self.logits, reader, "logits_key")
+        if self.mask is None:
+            if self._unused_masks and values_readable():
+                self._warn_of_unused_masks(tensordict, reader)
+            return logits, None
+        if not isinstance(self.mask, list):
+            return logits, self._whole(tensordict, self.mask, reader, "action_mask_key")
+        pieces = self._pieces(tensordict, self.mask, reader, "action_mask_key")
+        masks = [
+            logits.new_ones((*logits.shape[:-1], group.param_size), dtype=torch.bool)
+            if piece is None
+            else as_mask(piece)
+            for group, piece in zip(self.groups, pieces, strict=True)
+        ]
+        return logits, _join(masks)
+
+    def refuse_nan(self, rows: Tensor) -> None:
+        """Raises if any of ``rows`` is True."""
+        MaskedLogits(_keys(self.logits), None).refuse_nan(rows)
+
+    def refuse_stuck(self, stuck: Tensor, tensordict: TensorDictBase) -> None:
+        """Raises if a column of the team's action is ``stuck``, and its agent is not done."""
+        if self.groups:
+            pieces = stuck.split([group.action_size for group in self.groups], -1)
+            stuck = _join(
+                [
+                    MaskedLogits(group.key, None)
+                    .not_done(piece.unflatten(-1, (len(group.agents), -1)), tensordict)
+                    .flatten(-2)
+                    for group, piece in zip(self.groups, pieces, strict=True)
+                ]
+            )
+        else:
+            stuck = MaskedLogits(_keys(self.logits), None).not_done(stuck, tensordict)
+        if stuck.any():
+            agent = bisect_right(self.team.action_starts, int(stuck.nonzero()[0, -1])) - 1
+            raise ValueError(
+                f"No action is allowed for agent {agent} in {first_row(stuck.any(-1))}. Allow at "
+                "least one in the mask (True means allowed), or pass fallback_action."
+            )
+
+    def _whole(self, tensordict: TensorDictBase, key: Key, reader: object, argument: str) -> Tensor:
+        value = read(tensordict, key, reader, argument)
+        shape = value.shape[tensordict.ndim :]
+        if shape[-1:] == (self.team.param_size,):
+            return value
+        agents = self.team.agents
+        if len(self.team.blocks) == 1 and shape[-2:] == (len(agents), agents[0].param_size):
+            return value.flatten(-2)
+        raise self.team.misfit(repr(key), value, "param_size")
+
+    def _pieces(
+        self, tensordict: TensorDictBase, keys: list[Key | None], reader: object, argument: str
+    ) -> list:
+        pieces: list[Tensor | None] = []
+        for group, key in zip(self.groups, keys, strict=True):
+            if key is None:
+                pieces.append(None)
+                continue
+            value, agent = read(tensordict, key, reader, argument), group.agents[0]
+            stacked = (len(group.agents), agent.param_size)
+            if value.shape[tensordict.ndim :] not in (stacked, (group.param_size,)):
+                raise ValueError(
+                    f"{key!r} has shape {tuple(value.shape)}, but must be [*batch, {stacked[0]}, "
+                    f"{stacked[1]}]: {stacked[1]} for each agent of {group.key!r}, {agent}."
+                )
+            pieces.append(value.flatten(tensordict.ndim))
+        return pieces
+
+    def _warn_of_unused_masks(self, tensordict: TensorDictBase, reader: object) -> None:
+        found = [key for key in self._unused_masks if tensordict.get(key, None) is not None]
+        if found:
+            self._unused_masks = []
+            warnings.warn(
+                f"{type(reader).__name__} ignores the entries {found}, and may choose forbidden "
+                f"actions. Pass action_mask_key={found} to apply them.",
+                stacklevel=2,
+            )
+
+
+def _by_group(
+    argument: str, keys: Key | list[Key], groups: list[AgentGroup], complete: bool = False
+) -> Source:
+    """One key as it is, or a list of keys in the order of the groups."""
+    if not isinstance(keys, list):
+        return check_key(argument, keys)
+    keys = [check_key(argument, key) for key in keys]
+    # By name where names decide, so that a list in another order cannot swap two groups.
+    named = {parts(key)[:-1]: key for key in keys}
+    paths = {group.group for group in groups}
+    by_name = len(paths) == len(groups) and len(named) == len(keys) and set(named) <= paths
+    if keys and by_name and (len(keys) == len(groups) or not complete):
+        return [named.get(group.group) for group in groups]
+    if keys and len(keys) == len(groups):
+        return list(keys)
+    raise ValueError(
+        f"{argument} lists {keys}, but the spec's actions are {[group.key for group in groups]}. "
+        "List one key in each action's group, or give a single key for the whole team."
+    )
+
+
+def _keys(source: Source | None) -> list[Key]:
+    return [key for key in (source if isinstance(source, list) else [source]) if key is not None]
+
+
+def _join(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
