@@ -104,6 +104,9 @@ def test_each_agent_equals_torch_distributions(spaces, use_beta, masked, shape, 
         [sum(map(D.kl_divergence, a, b)) for a, b in zip(plain_p, plain_q, strict=True)],
     ]
     results = [p.log_prob(action), p.entropy(), D.kl_divergence(p, q)]
+    with torch.no_grad():
+        fast = PerAgentDistribution(both[0], spaces, use_beta, mask)
+        torch.testing.assert_close([fast.log_prob(action), fast.entropy()], results[:2])
     for ours, plain in zip(results, expected, strict=True):
         plain = torch.stack(plain, -1)
         torch.testing.assert_close(ours, plain)
@@ -313,6 +316,9 @@ def test_an_action_that_is_no_index_is_refused(index):
 
 
 def test_other_bad_input():
+    for index in (-1, 3):
+        with pytest.raises(ValueError, match=f"holds {index} where"):
+            PerAgentDistribution(torch.zeros(3), [Discrete(3)]).log_prob(torch.tensor([index]))
     for spaces in ([], Discrete(2), gym.Dict(a=Discrete(2))):
         with pytest.raises(TypeError, match="one action space per agent"):
             PerAgentDistribution(torch.zeros(2), spaces)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -180,19 +182,27 @@ def _check_mask(mask: Tensor, logits: Tensor, team: TeamLayout) -> Tensor:
 
 
 def _check_indices(actions: list[Tensor], team: TeamLayout) -> None:
-    wrong = []
-    for block, action in zip(team.blocks, actions, strict=True):
-        if block.nvec:
-            index = action.long()
-            nearest = torch.minimum(index.clamp(min=0), block.last_choice.like(index))
-            wrong.append((block, action, nearest != action))
-    if torch.stack([flags.any() for _, _, flags in wrong]).any():
-        block, action, flags = next(item for item in wrong if item[2].any())
-        raise ValueError(
-            f"The action holds {action[flags][0].item():g} where an agent with "
-            f"{list(block.nvec)} choices needs an index. Concatenate the agents' actions in the "
-            "order of spaces."
-        )
+    pairs = [(b, x) for b, x in zip(team.blocks, actions, strict=True) if b.nvec and x.numel()]
+    if not pairs or not reduce(or_, [_any_wrong(*pair) for pair in pairs]):
+        return
+    block, action = next(pair for pair in pairs if _any_wrong(*pair))
+    raise ValueError(
+        f"The action holds {action[_wrong(block, action)][0].item():g} where an agent with "
+        f"{list(block.nvec)} choices needs an index. Concatenate the agents' actions in the "
+        "order of spaces."
+    )
+
+
+def _any_wrong(block: Block, action: Tensor) -> Tensor:
+    if action.is_floating_point() or min(block.nvec) != max(block.nvec):
+        return _wrong(block, action).any()
+    low, high = action.aminmax()
+    return (low < 0) | (high >= block.nvec[0])
+
+
+def _wrong(block: Block, action: Tensor) -> Tensor:
+    index = action.long()
+    return torch.minimum(index.clamp(min=0), block.last_choice.like(index)) != action
 
 
 @register_kl(PerAgentDistribution, PerAgentDistribution)

@@ -69,13 +69,9 @@ def is_continuous(space: Any) -> bool:
 
 def agent_space(space: Any, who: str) -> AgentSpace:
     """Reads one agent's Gymnasium space or TorchRL spec. A spec may be batched."""
-    # The common cases first, and without tensors: this runs once an agent.
-    if isinstance(space, AgentSpace):
-        return space
-    if type(space) is gym.Discrete and space.start == 0:
-        return AgentSpace((int(space.n),))
-    if type(space) is gym.Box and space.low.ndim == 1 and space.low.dtype.kind == "f":
-        return AgentSpace((), tuple(space.low.tolist()), tuple(space.high.tolist()))
+    fields = _quick_fields(space)
+    if fields is not None:
+        return AgentSpace(*fields)
     if isinstance(space, data.OneHot):
         raise _invalid(who, space, "Actions are indices: pass space.to_categorical_spec().")
     if not isinstance(space, _CONTINUOUS + _DISCRETE) or isinstance(
@@ -93,6 +89,16 @@ def agent_space(space: Any, who: str) -> AgentSpace:
     if low.ndim > 1:
         raise _invalid(who, space, "Its bounds differ by row: pass one agent's space.")
     return AgentSpace((), tuple(low.tolist()), tuple(high.tolist()))
+
+
+def _quick_fields(space: Any) -> tuple | None:
+    """The fields of `AgentSpace` for the common spaces, read without making a tensor."""
+    kind = type(space)
+    if kind is gym.Discrete and not space.start:
+        return (int(space.n),), (), ()
+    if kind is gym.Box and space.low.ndim == 1 and space.low.dtype.kind == "f":
+        return (), tuple(space.low.tolist()), tuple(space.high.tolist())
+    return space if kind is AgentSpace else None
 
 
 def _invalid(
@@ -189,16 +195,20 @@ def team_layout(spaces: Sequence[Any] | TeamLayout) -> TeamLayout:
         return spaces
     if not isinstance(spaces, Sequence) or isinstance(spaces, str) or not len(spaces):
         raise TypeError(f"spaces must be a list with one action space per agent, got {spaces!r}.")
-    read: dict[int, AgentSpace] = {}
     spaces = list(spaces)
-    for i, space in enumerate(spaces):
-        if id(space) not in read:
-            read[id(space)] = agent_space(space, f"Agent {i}")
-    return _cached_layout(tuple([read[id(space)] for space in spaces]))
+    fields = list(map(_quick_fields, spaces))
+    if None in fields:
+        read: dict[int, AgentSpace] = {}
+        for i, space in enumerate(spaces):
+            if id(space) not in read:
+                read[id(space)] = agent_space(space, f"Agent {i}")
+        fields = [read[id(space)] for space in spaces]
+    return _cached_layout(tuple(fields))
 
 
 @lru_cache(maxsize=64)
-def _cached_layout(agents: tuple[AgentSpace, ...]) -> TeamLayout:
+def _cached_layout(fields: tuple[tuple, ...]) -> TeamLayout:
+    agents = tuple(AgentSpace(*each) for each in fields)
     for i, agent in enumerate(agents):
         if not agent.action_size:
             raise _invalid(f"Agent {i}", "Box(0)", "Leave out an agent that has no action.")
