@@ -43,6 +43,12 @@ def test_agents_of_a_stacked_spec_keep_their_own_bounds():
     assert td["team", "action"].tolist() == [[[1.0], [15.0]]] * 3
 
 
+def test_a_group_of_one_keeps_one_agent_dimension():
+    selector = tm.PerAgentSelector({"a": [BOX]}, return_log_prob=True)
+    td = selector(batch(4, logits=torch.zeros(4, 1, 2)))
+    assert td["a"].shape == (4, 1, 1) and td["action_log_prob"].shape == (4, 1)
+
+
 def test_a_list_of_spaces_and_a_dict_space():
     td = tm.PerAgentSelector([BOX, MultiDiscrete([2, 2])])(batch(4, logits=torch.zeros(4, 6)))
     assert set(td.keys()) == {"logits", "action"} and td["action"].shape == (4, 3)

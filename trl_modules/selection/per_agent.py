@@ -32,8 +32,8 @@ class PerAgentSelector(Selector):
         spec: a PettingZoo or VMAS env's ``full_action_spec``; or a mapping from action keys to
             a space, or to a list of spaces for a stacked group; or just a list of spaces, in
             which case only ``action_key`` is written.
-        logits_key: all agents' parameters, ``[..., param_size]``; or a list of keys, one in each
-            group, each ``[..., agents, width]`` or flat.
+        logits_key: all agents' parameters, ``[..., param_size]``, or ``[..., agents, width]`` if
+            all are alike; or a list of keys, one in each group, in either form.
         action_key: where to write the team's action.
         action_mask_key: True or non-zero where a discrete action is allowed, in the same forms.
             A list may leave out groups.

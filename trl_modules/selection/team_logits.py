@@ -86,11 +86,11 @@ class TeamLogits:
     def _whole(self, tensordict: TensorDictBase, key: Key, reader: object, argument: str) -> Tensor:
         value = read(tensordict, key, reader, argument)
         shape = value.shape[tensordict.ndim :]
-        if shape[-1:] == (self.team.param_size,):
-            return value
         agents = self.team.agents
         if len(self.team.blocks) == 1 and shape[-2:] == (len(agents), agents[0].param_size):
             return value.flatten(-2)
+        if shape[-1:] == (self.team.param_size,):
+            return value
         raise self.team.misfit(repr(key), value, "param_size")
 
     def _pieces(
