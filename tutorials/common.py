@@ -7,13 +7,14 @@ import csv
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import torch
 from matplotlib.figure import Figure
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase, ExplorationType, GymWrapper, set_exploration_type
+from torchrl.envs import EnvBase, ExplorationType, GymWrapper, SerialEnv, set_exploration_type
 from tqdm import tqdm
 
 logging.getLogger("torchrl").setLevel(logging.WARNING)
@@ -46,8 +47,11 @@ def gym_envs(
     Gymnasium's own vector env steps small envs about three times faster than ``SerialEnv``.
     """
     maker = (lambda: gym.make(make)) if isinstance(make, str) else make
-    envs = gym.vector.SyncVectorEnv([maker] * count, autoreset_mode="SameStep")
-    env = GymWrapper(envs, categorical_action_encoding=True, device=device)
+    wrap = partial(GymWrapper, categorical_action_encoding=True, device=device)
+    if isinstance(maker().action_space, gym.spaces.Dict):  # TorchRL cannot wrap these as a vector
+        env = SerialEnv(count, lambda: wrap(maker()))
+    else:
+        env = wrap(gym.vector.SyncVectorEnv([maker] * count, autoreset_mode="SameStep"))
     env.set_seed(seed * 10_000)  # env i takes this seed plus i, so runs must lie far apart
     return env
 
