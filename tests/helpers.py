@@ -5,6 +5,7 @@ import importlib
 import math
 
 import torch
+from torchrl.collectors import Collector
 
 
 def run_tutorial(script, out, *flags):
@@ -28,3 +29,14 @@ def assert_frequencies(samples, probs):
     shares = torch.bincount(samples.flatten(), minlength=len(probs)).double() / samples.numel()
     allowed = 5 * (probs * (1 - probs) / samples.numel()).sqrt()
     assert ((shares - probs).abs() <= allowed + 1e-12).all(), (shares, probs)
+
+
+def collect(env, policy, frames=48):
+    """One batch from a real collector, which adds the transforms that the policy asks for."""
+    collector = Collector(
+        env, policy, frames_per_batch=frames, auto_register_policy_transforms=True
+    )
+    try:
+        return next(iter(collector)).clone()
+    finally:
+        collector.shutdown()

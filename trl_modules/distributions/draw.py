@@ -11,6 +11,8 @@ from trl_modules._core.modes import values_readable
 
 _LOG2_E = math.log2(math.e)
 _FLOAT32_MIN = torch.finfo(torch.float32).min
+# Cheaper to pass than a Python float, and as a CPU scalar it fits any device and float dtype.
+_NEG_INF = torch.tensor(-math.inf, dtype=torch.float32, device="cpu")
 _NEG_INF_BITS = -(2**23)
 # From here on, CPU kernels that read or write bools cost more than a few extra float or int ones.
 _LARGE = 16_384
@@ -19,7 +21,7 @@ _LARGE = 16_384
 def forbid(logits: Tensor, mask: Tensor) -> Tensor:
     """``where(mask, logits, -inf)`` for a bool mask and logits that need no gradient."""
     if logits.numel() < _LARGE or not logits.is_cpu or logits.dtype != torch.float32:
-        return torch.where(mask, logits, -math.inf)
+        return torch.where(mask, logits, _NEG_INF)
     # `where` branches on each element on the CPU; selecting the bits does not.
     keep = mask.view(torch.uint8).to(torch.int32)
     bits = logits.view(torch.int32) ^ _NEG_INF_BITS

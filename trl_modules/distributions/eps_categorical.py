@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -51,6 +50,7 @@ class EpsCategorical(Distribution):
         self.eps = per_row("eps", eps, masked, 1.0, validate_args)
         self.temperature = per_row("temperature", temperature, masked, math.inf, validate_args)
         self.one_hot = one_hot
+        self._logits: Tensor | None = None
         self.num_actions = masked.shape[-1]
         event_shape = masked.shape[-1:] if one_hot else torch.Size()
         super().__init__(masked.shape[:-1], event_shape, validate_args=False)
@@ -69,13 +69,16 @@ class EpsCategorical(Distribution):
     @property
     def logits(self) -> Tensor:
         """Finite, normalised log-probabilities, ``[..., actions]``."""
-        return self._logits_and_allowed[0]
+        if self._logits is None:
+            # Whichever call comes first, the result must serve a later one that needs gradients.
+            with torch.enable_grad():
+                self._logits = self._normalise()
+        return self._logits
 
     @property
     def probs(self) -> Tensor:
         """The probabilities, ``[..., actions]``."""
-        logits, allowed = self._logits_and_allowed
-        return logits.exp() * allowed
+        return self.logits.exp() * self.allowed
 
     @property
     def mode(self) -> Tensor:
@@ -123,18 +126,15 @@ class EpsCategorical(Distribution):
     def entropy(self) -> Tensor:
         return -(self.probs * self.logits).sum(-1)
 
-    @cached_property
-    def _logits_and_allowed(self) -> tuple[Tensor, Tensor]:
-        # Whichever call comes first, the cached result must serve a later one that needs gradients.
-        with torch.enable_grad():
-            allowed = self.allowed
-            scores = tempered(gaps(self._masked, allowed), self.temperature)
-            logits = torch.where(allowed, scores, 2 * LOG_ZERO).log_softmax(-1)
-            count = allowed.sum(-1, keepdim=True).to(logits.dtype)
-            if isinstance(self.eps, Tensor) or self.eps > 0:
-                uniform = log_of(self.eps) - count.clamp(min=1).log()
-                logits = torch.logaddexp(logits + log_of(1 - self.eps), uniform)
-            return torch.where(allowed, logits, count.sign() * LOG_ZERO), allowed
+    def _normalise(self) -> Tensor:
+        allowed = self.allowed
+        scores = tempered(gaps(self._masked, allowed), self.temperature)
+        logits = torch.where(allowed, scores, 2 * LOG_ZERO).log_softmax(-1)
+        count = allowed.sum(-1, keepdim=True).to(logits.dtype)
+        if isinstance(self.eps, Tensor) or self.eps > 0:
+            uniform = log_of(self.eps) - count.clamp(min=1).log()
+            logits = torch.logaddexp(logits + log_of(1 - self.eps), uniform)
+        return torch.where(allowed, logits, count.sign() * LOG_ZERO)
 
     def _encode(self, index: Tensor) -> Tensor:
         return to_one_hot(index, self.num_actions) if self.one_hot else index

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl.envs import RenameTransform
 
 from trl_modules._core.checks import Probe
 from trl_modules._core.constants import Constant
@@ -20,9 +21,10 @@ from trl_modules.selection.selector import Selector
 class HybridSelector(Selector):
     """Writes ``("action", "action_type")`` and ``("action", "action_args")``, as one action.
 
-    That suits a Gymnasium ``Dict`` space with those two names. The inner selectors give their
-    input keys and settings; their output keys are not used. The type selector's ``eps`` and
-    ``temperature`` are attributes of this selector too.
+    That is a member of the Gymnasium space ``Dict(action=Dict(action_type=..., action_args=...))``,
+    and `make_action_transform` reaches a flat ``Dict``. The inner selectors give their input keys
+    and settings; their output keys are not used. The type selector's ``eps`` and ``temperature``
+    are attributes of this selector too.
 
     Args:
         type_selector: an `ArgmaxSelector`, `SoftmaxSelector` or `EpsGreedySelector`.
@@ -87,6 +89,14 @@ class HybridSelector(Selector):
     @property
     def out_keys(self) -> list[Key]:
         return [*self._leaves, *super().out_keys[1:]]
+
+    def make_action_transform(self, type_key: Key = TYPE, args_key: Key = ARGS) -> RenameTransform:
+        """The env transform for an env that reads the two parts under these keys.
+
+        TorchRL's Gymnasium wrapper reads the entries of a ``Dict`` action at the root, while its
+        losses need the whole action under one key.
+        """
+        return RenameTransform([], [], in_keys_inv=[type_key, args_key], out_keys_inv=self._leaves)
 
     def get_dist(self, tensordict: TensorDictBase) -> HybridDistribution:
         """The joint distribution of the action when exploring."""

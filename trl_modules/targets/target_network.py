@@ -14,6 +14,7 @@ from trl_modules.schedules import Schedule
 
 #: Where a parameter or buffer is registered. Looking it up there finds a rebound tensor too.
 Slot = tuple[dict[str, Any], str]
+_ONE = torch.tensor(1, device="cpu")
 
 
 class TargetNetwork(nn.Module):
@@ -98,7 +99,7 @@ class TargetNetwork(nn.Module):
             self._follow(self.tau)
         elif self.period is not None and (self.updates + 1) % self.period == 0:
             self._follow(1.0)
-        self._buffers["count"].add_(1)  # type: ignore[union-attr]
+        self._buffers["count"].add_(_ONE)  # type: ignore[union-attr]
 
     def sync(self) -> None:
         """Copies the source now, and restarts the count."""
@@ -145,23 +146,18 @@ class TargetNetwork(nn.Module):
                     finite = trained and (tensor.is_meta or bool(tensor.isfinite().all()))
                     (self._weights if finite else self._statistics).append((slot, origin))
 
-    @torch.no_grad()
     def _follow(self, tau: float) -> None:
-        weights, statistics, copied = map(_tensors, (self._weights, self._statistics, self._copied))
+        groups = [(_copy, self._copied)]
         if tau == 1:
-            copied = (
-                weights[0] + statistics[0] + copied[0],
-                weights[1] + statistics[1] + copied[1],
-            )
+            groups += [(_copy, self._weights), (_copy, self._statistics)]
         else:
-            if weights[0]:
-                torch._foreach_lerp_(weights[0], _like(*weights), tau)
-            if statistics[0]:
-                _lerp_keeping_infinities(statistics[0], _like(*statistics), tau)
-        if copied[0]:
-            torch._foreach_copy_(*copied)
-        if self._rounded:
-            torch._foreach_copy_(*_tensors(self._rounded))
+            groups += [(_lerp, self._weights), (_lerp_keeping_infinities, self._statistics)]
+        with torch.set_grad_enabled(False):
+            # All shapes are checked before anything moves.
+            for move, tensors in [(move, _tensors(pairs)) for move, pairs in groups if pairs]:
+                move(*tensors, tau)
+            for (mine, name), (masters, key) in self._rounded:
+                mine[name].copy_(masters[key])
         for mine, theirs in self._schedules:
             mine.load_state_dict(theirs.state_dict())
 
@@ -175,7 +171,7 @@ class TargetNetwork(nn.Module):
 
 
 def _tensors(pairs: list[tuple[Slot, Slot]]) -> tuple[list[Tensor], list[Tensor]]:
-    """The targets and the sources. Nothing has changed yet if their shapes do not match."""
+    """The targets, and the sources in the targets' dtypes and on their devices."""
     targets, sources = [], []
     for (mine, name), (theirs, origin) in pairs:
         target, source = mine[name], theirs[origin]
@@ -184,16 +180,19 @@ def _tensors(pairs: list[tuple[Slot, Slot]]) -> tuple[list[Tensor], list[Tensor]
                 f"The source's {origin!r} now has shape {tuple(source.shape)}, but the target's "
                 f"has shape {tuple(target.shape)}. Build a new TargetNetwork."
             )
+        if target.dtype is not source.dtype or not (target.is_cpu and source.is_cpu):
+            source = source.to(target)
         targets.append(target)
         sources.append(source)
     return targets, sources
 
 
-def _like(targets: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
-    return [
-        s if s.dtype == t.dtype and s.device == t.device else s.to(t)
-        for t, s in zip(targets, sources, strict=True)
-    ]
+def _copy(targets: list[Tensor], sources: list[Tensor], tau: float) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def _lerp(targets: list[Tensor], sources: list[Tensor], tau: float) -> None:
+    torch._foreach_lerp_(targets, sources, tau)
 
 
 def _lerp_keeping_infinities(targets: list[Tensor], sources: list[Tensor], tau: float) -> None:

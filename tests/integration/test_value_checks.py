@@ -1,0 +1,42 @@
+"""A call reads tensor values at most once, and not at all with the switch off."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import trl_modules as tm
+from tests.conformance import cases_continuous, cases_discrete
+from tests.conformance.test_rules import batch, build
+
+every_case = pytest.mark.parametrize(
+    "case", cases_discrete.CASES + cases_continuous.CASES, ids=lambda case: case.name
+)
+
+
+class Reads(TorchDispatchMode):
+    """Counts the values that Python reads, except those of settings, which only a CPU reads."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.settings, self.count = {id(buffer) for buffer in module.buffers()}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten._local_scalar_dense.default:
+            self.count += id(args[0]) not in self.settings
+        return function(*args, **(kwargs or {}))
+
+
+@every_case
+def test_one_read_a_call(case):
+    module, data = build(case), batch(case)
+    with Reads(module) as reads:
+        module(data)
+    assert reads.count == (case.name != "ou_noise")
+
+
+@every_case
+def test_it_runs_without_any_values_when_checks_are_off(case):
+    # Meta tensors have no values, and like GPU tensors they do not mix with CPU ones.
+    with tm.set_value_checks(False):
+        out = build(case).to("meta")(batch(case).to("meta"))
+    assert all(value.is_meta for value in out.values(True, True))

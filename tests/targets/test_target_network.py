@@ -1,0 +1,147 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
+
+import trl_modules as tm
+
+
+def scalar(value=0.0, dtype=torch.float32):
+    layer = nn.Linear(1, 1, bias=False, dtype=dtype)
+    nn.init.constant_(layer.weight, value)
+    return layer
+
+
+@given(st.floats(0.001, 1.0), st.lists(st.floats(-3, 3), max_size=6))
+def test_soft_updates_follow_the_definition(tau, values):
+    source, expected = scalar(dtype=torch.float64), 0.0
+    target = tm.TargetNetwork(source, tau=tau)
+    for value in values:
+        nn.init.constant_(source.weight, value)
+        target.step()
+        expected += tau * (value - expected)
+    assert target.module.weight.item() == pytest.approx(expected, abs=1e-12)
+    assert target.updates == len(values)
+
+
+def test_hard_updates_sync_and_the_count():
+    source, seen = scalar(), []
+    target = tm.TargetNetwork(source, period=3)
+    for value in range(1, 8):
+        nn.init.constant_(source.weight, value)
+        target.step()
+        seen.append(target(torch.ones(1)).item())
+    assert seen == [0, 0, 3, 3, 3, 6, 6]
+    target.sync()
+    assert (target.module.weight.item(), target.updates) == (7, 0)
+    target.updates = 2
+    resumed = tm.TargetNetwork(other := scalar(9.0), period=3)
+    resumed.load_state_dict(target.state_dict())
+    assert (resumed.module.weight.item(), other.weight.item()) == (7, 9)
+    resumed.step()
+    assert resumed.module.weight.item() == 9
+
+
+def test_statistics_follow_and_the_target_stays_frozen_in_eval_mode():
+    source = nn.BatchNorm1d(1, momentum=1.0)
+    target = tm.TargetNetwork(source, tau=0.25)
+    parent = nn.ModuleList([source, target]).train()
+    source(torch.tensor([[2.0], [6.0]]))
+    target(torch.tensor([[50.0], [70.0]]))
+    target.step()
+    assert (target.module.running_mean.item(), target.module.num_batches_tracked.item()) == (1, 1)
+    assert source.training and not target.module.training
+    assert [p.requires_grad for p in parent.parameters()] == [True, True, False, False]
+    assert set(target.state_dict()) == {"count", *(f"module.{k}" for k in source.state_dict())}
+
+
+def test_tied_weights_move_once():
+    source = nn.Sequential(scalar(), scalar())
+    source[1].weight = source[0].weight
+    target = tm.TargetNetwork(source, tau=0.5)
+    nn.init.ones_(source[0].weight)
+    target.step()
+    assert target.module[0].weight.item() == target.module[1].weight.item() == 0.5
+
+
+def test_equal_and_infinite_entries_stay_and_rebound_buffers_are_found():
+    source, values = nn.Module(), torch.tensor([-torch.inf, torch.inf, 0.1, 1 / 3])
+    source.weight, source.bounds = nn.Parameter(values.clone()), nn.Buffer(values.clone())
+    source.lowest = nn.Buffer(torch.tensor([torch.inf, 0.0]))
+    target = tm.TargetNetwork(source, tau=0.3)
+    source.lowest = torch.tensor([2.0, 10.0])
+    target.step()
+    assert torch.equal(target.module.weight, values) and torch.equal(target.module.bounds, values)
+    assert target.module.lowest.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("cast_later", [False, True])
+def test_half_precision_moves_at_a_small_tau_and_resumes(dtype, cast_later):
+    source = scalar(1.0, torch.float32 if cast_later else dtype)
+
+    def build():
+        return tm.TargetNetwork(source, tau=0.001).to(dtype)
+
+    target = build()
+    nn.init.constant_(source.weight, 1.25)
+    for _ in range(1000):
+        state = target.to(dtype).state_dict()
+        if target.updates < 200:
+            target = build()
+            target.load_state_dict(state)
+        target.step()
+    assert target.module.weight.dtype == dtype
+    assert target.module.weight.item() == pytest.approx(1.25 - 0.25 * 0.999**1000, abs=0.004)
+
+
+def test_a_copy_of_both_follows_the_copied_source():
+    source = scalar()
+    twin_source, twin = copy.deepcopy((source, tm.TargetNetwork(source, tau=0.5)))
+    nn.init.ones_(twin_source.weight)
+    twin.step()
+    assert twin.module.weight.item() == 0.5
+
+
+def test_a_keyed_source_with_a_schedule():
+    selector = tm.EpsGreedySelector(tm.LinearSchedule(1.0, 0.0, 10))
+    source = TensorDictSequential(TensorDictModule(nn.Linear(2, 3), ["x"], ["logits"]), selector)
+    target = tm.TargetNetwork(source, tau=0.1)
+    selector.step(10)
+    target.step()
+    pipeline = TensorDictSequential(target)
+    td = pipeline(TensorDict(x=torch.randn(50, 2), batch_size=[50]))
+    assert pipeline.in_keys == ["x"]
+    assert torch.equal(td["action"], source[0].module(td["x"]).argmax(-1))
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "message"),
+    [
+        (scalar(), {}, "exactly one of tau and period"),
+        (scalar(), {"tau": 0.1, "period": 5}, "exactly one of tau and period"),
+        (scalar(), {"tau": 1.5}, r"tau must be in \[0, 1\]"),
+        (scalar(), {"tau": 0.0}, "would never move"),
+        (scalar(), {"period": 0}, "period must be at least 1"),
+        (nn.LazyLinear(2), {"tau": 0.1}, "Call the source once first"),
+        (len, {"tau": 0.1}, "source must be an nn.Module"),
+    ],
+)
+def test_bad_arguments(source, arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        tm.TargetNetwork(source, **arguments)
+
+
+def test_a_reshaped_source_is_refused_before_anything_moves():
+    source = nn.Sequential(scalar(), scalar())
+    target = tm.TargetNetwork(source, tau=0.5)
+    nn.init.ones_(source[0].weight)
+    source[1].weight = nn.Parameter(torch.zeros(2, 1))
+    with pytest.raises(ValueError, match=r"now has shape \(2, 1\)"):
+        target.step()
+    assert (target.module[0].weight.item(), target.updates) == (0, 0)
