@@ -1,0 +1,90 @@
+"""Continual backpropagation (Dohare et al., "Loss of plasticity in deep continual learning")."""
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trl_modules._core.checks import check_int, check_number
+from trl_modules.plasticity.replacer import UnitReplacer
+
+
+class ContinualBackprop(UnitReplacer):
+    """Keeps a network plastic by replacing its least useful hidden units, a few at a time.
+
+    A unit's utility is a bias-corrected running mean of `mean|outgoing weights| * mean|h|`,
+    taken over the passes that carry a gradient. A replaced unit gets new incoming weights and
+    zero outgoing weights, and its mean contribution moves into the next bias. Its age, utility
+    and momentum restart, and Adam's second moment takes the layer's mean. Weights change in
+    place, so a loss and a collector that share the network both see them.
+
+    Args:
+        module: an MLP of any kind, or a keyed module with MLPs inside, on its final device.
+        optimizer: the SGD, Adam or AdamW that trains it.
+        replacement_rate: the share of a layer's mature units to replace at each step.
+            Fractions carry over.
+        maturity: a unit is mature once it has been trained for more steps than this.
+        decay: of the running means.
+        init: how new weights are drawn; any of `GaussianMLP`'s schemes.
+        init_std: the deviation for `init="gaussian"`.
+
+    Examples:
+        >>> net = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 1))
+        >>> optimizer = torch.optim.Adam(net.parameters())
+        >>> replacer = ContinualBackprop(net, optimizer, replacement_rate=0.25, maturity=2)
+        >>> for _ in range(3):
+        ...     optimizer.zero_grad()
+        ...     net(torch.randn(32, 3)).square().mean().backward()
+        ...     optimizer.step()
+        ...     print(replacer.step())
+        0
+        0
+        2
+        >>> replacer.close()
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        *,
+        replacement_rate: float = 1e-4,
+        maturity: int = 100,
+        decay: float = 0.99,
+        init: str = "kaiming",
+        init_std: float = 0.1,
+    ) -> None:
+        self.replacement_rate = check_number("replacement_rate", replacement_rate, 0.0, 1.0)
+        self.maturity = check_int("maturity", maturity, minimum=0)
+        self.decay = check_number("decay", decay, 0.0, 1.0)
+        if self.decay == 1:
+            raise ValueError("decay must be below 1, or utilities would never move. Try 0.99.")
+        super().__init__(module, optimizer, init, init_std)
+        for state in self._states:
+            like = state["sums"][0]
+            state["utility"] = torch.zeros_like(like)
+            state["mean"] = torch.zeros_like(like)
+            state["age"] = torch.zeros(len(like), dtype=torch.int64, device="cpu")
+            state["owed"] = torch.tensor(0.0, dtype=torch.float64, device="cpu")
+
+    def _choose(self, index: int, means: Tensor) -> tuple[Tensor, Tensor] | None:
+        state = self._states[index]
+        utility, mean, age = state["utility"], state["mean"], state["age"]
+        outgoing = torch.cat([reader.weight for reader in self._reset.layers[index].outgoing])
+        utility.lerp_(outgoing.abs().mean(0, dtype=means.dtype) * means[1], 1 - self.decay)
+        mean.lerp_(means[0], 1 - self.decay)
+        age += 1
+
+        mature = age > self.maturity
+        owed = float(state["owed"]) + self.replacement_rate * int(mature.sum())
+        count = int(owed)
+        state["owed"].fill_(owed - count)
+        if count == 0:
+            return None
+
+        correction = (1 - self.decay ** age.double()).to(means)
+        candidates = mature.nonzero().squeeze(1).to(means.device)
+        units = candidates[(utility / correction)[candidates].argsort(stable=True)[:count]]
+        contribution = (mean / correction)[units]
+        utility[units] = mean[units] = 0
+        age[units.cpu()] = 0
+        return units, contribution
