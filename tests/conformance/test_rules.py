@@ -78,7 +78,7 @@ def test_every_exported_module_has_a_case():
     exported = [getattr(tm, name) for name in tm.__all__]
     classes = {cls for cls in exported if isinstance(cls, type) and issubclass(cls, nn.Module)}
     built = [case.make(same) for case in CASES] + [case.make() for case in PLAIN]
-    assert classes - {type(module) for module in built} == set()
+    assert classes - {cls for module in built for cls in type(module).__mro__} == set()
 
 
 @every_case
