@@ -1,0 +1,214 @@
+import math
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import (
+    CompositeDistribution,
+    ProbabilisticTensorDictSequential,
+    TensorDictModule,
+    TensorDictSequential,
+)
+from torch import nn
+from torch.distributions import Categorical
+from torchrl.collectors import Collector
+from torchrl.data import Bounded
+from torchrl.envs import GymEnv
+from torchrl.modules import (
+    IndependentNormal,
+    MaskedCategorical,
+    ProbabilisticActor,
+    TanhNormal,
+    get_env_transforms_from_module,
+    set_recurrent_mode,
+)
+
+import trl_modules as tm
+
+TABLE = [[1, 0], [0, 0], [1, 1]]
+
+
+def networks(actions=3, dimensions=2):
+    logits = TensorDictModule(nn.Linear(3, actions), ["observation"], ["logits"])
+    gaussian = tm.GaussianMLP(3, dimensions)
+    nn.init.normal_(gaussian.log_std, std=0.3)
+    return TensorDictSequential(logits, gaussian)
+
+
+def policy(selector, **kwargs):
+    return ProbabilisticTensorDictSequential(networks(**kwargs), selector)
+
+
+def masked():
+    return tm.SoftmaxSelector(action_mask_key="mask")
+
+
+def hybrid(table=TABLE):
+    return tm.HybridSelector(masked(), tm.GaussianSelector(), args_mask=table)
+
+
+def squashed(high=2):
+    return tm.GaussianSelector(spec=Bounded(0, high, (2,)), squash=True)
+
+
+def states():
+    mask = torch.tensor([[1, 1, 1], [0, 1, 1], [1, 0, 1], [0, 0, 1]]).bool()
+    return TensorDict(observation=torch.randn(4, 3), mask=mask, batch_size=[4])
+
+
+def probabilities(row):
+    weights = [
+        math.exp(x) * on for x, on in zip(row["logits"].tolist(), row["mask"].tolist(), strict=True)
+    ]
+    return [weight / sum(weights) for weight in weights]
+
+
+def discrete_kl(teacher, student):
+    pairs = zip(probabilities(teacher), probabilities(student), strict=True)
+    return sum(p * math.log(p / q) for p, q in pairs if p)
+
+
+def gaussian_kl(teacher, student, used=(1, 1)):
+    kl = (student["scale"] / teacher["scale"]).log() - 0.5
+    kl += (teacher["scale"] ** 2 + (teacher["loc"] - student["loc"]) ** 2) / (
+        2 * student["scale"] ** 2
+    )
+    return (kl * torch.tensor(used)).sum().item()
+
+
+def hybrid_kl(teacher, student):
+    pairs = zip(probabilities(teacher), TABLE, strict=True)
+    return discrete_kl(teacher, student) + sum(
+        p * gaussian_kl(teacher, student, used) for p, used in pairs
+    )
+
+
+def stock(distribution_class, keys=("loc", "scale"), **kwargs):
+    keys = {key: key for key in keys}
+    return ProbabilisticActor(
+        networks(), keys, distribution_class=distribution_class, distribution_kwargs=kwargs
+    )
+
+
+def stock_composite():
+    def group(logits, loc, scale):
+        return TensorDict(
+            kind={"logits": logits}, args={"loc": loc, "scale": scale}, batch_size=[4]
+        )
+
+    grouped = TensorDictModule(group, ["logits", "loc", "scale"], ["params"])
+    parts = {"distribution_map": {"kind": Categorical, "args": IndependentNormal}}
+    return ProbabilisticActor(
+        TensorDictSequential(networks(), grouped),
+        ["params"],
+        distribution_class=CompositeDistribution,
+        distribution_kwargs=parts,
+    )
+
+
+def independent_kl(teacher, student):
+    teacher["mask"] = student["mask"] = torch.ones(3)
+    return discrete_kl(teacher, student) + gaussian_kl(teacher, student)
+
+
+PAIRS = {
+    "masked": (lambda: policy(masked()), lambda: policy(masked()), discrete_kl),
+    "gaussian": (lambda: policy(tm.GaussianSelector()),) * 2 + (gaussian_kl,),
+    "squashed": (lambda: policy(squashed()),) * 2 + (gaussian_kl,),
+    "hybrid": (lambda: policy(hybrid()),) * 2 + (hybrid_kl,),
+    "stock masked": (
+        lambda: stock(MaskedCategorical, ["logits", "mask"]),
+        lambda: policy(masked()),
+        discrete_kl,
+    ),
+    "stock normal": (
+        lambda: stock(IndependentNormal),
+        lambda: policy(tm.GaussianSelector()),
+        gaussian_kl,
+    ),
+    "stock tanh": (
+        lambda: stock(TanhNormal, low=0, high=2),
+        lambda: policy(squashed()),
+        gaussian_kl,
+    ),
+    "stock composite": (stock_composite, stock_composite, independent_kl),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_it_is_the_exact_kl_from_teacher_to_student(name):
+    make_teacher, make_student, kl = PAIRS[name]
+    teacher, student, batch = make_teacher(), make_student(), states()
+    loss = tm.PolicyDistillationLoss(student, teacher, reduction="none")
+    values = loss(batch.lock_())["loss_distillation"]
+    rows = zip(teacher[0](batch.clone()), student[0](batch.clone()), strict=True)
+    assert values.tolist() == pytest.approx([kl(*pair) for pair in rows], rel=1e-4, abs=1e-6)
+    values.sum().backward()
+    assert all(p.grad is None for p in [*teacher.parameters(), *loss.teacher.parameters()])
+    gradients = torch.cat([p.grad.flatten() for p in student.parameters() if p.grad is not None])
+    assert gradients.isfinite().all() and gradients.any()
+    assert not any(module.training for module in loss.train().teacher.modules())
+
+
+def test_a_greedy_teacher_gives_the_cross_entropy_over_the_unmasked_steps():
+    teacher, student = policy(tm.ArgmaxSelector()), policy(tm.SoftmaxSelector())
+    batch = states().set(("collector", "mask"), torch.tensor([True, False, True, True]))
+    kept = batch[[0, 2, 3]]
+    expected = nn.functional.cross_entropy(student(kept.copy())["logits"], teacher(kept)["action"])
+    value = tm.PolicyDistillationLoss(student, teacher)(batch)["loss_distillation"]
+    torch.testing.assert_close(value, expected)
+
+
+def test_a_teacher_with_memory_starts_each_slice_from_its_own_stored_state():
+    def recurrent(width):
+        return ProbabilisticTensorDictSequential(
+            tm.RecurrentModule(nn.GRUCell(4, width), in_key="observation", out_key="features"),
+            TensorDictModule(nn.Linear(width, 2), ["features"], ["logits"]),
+            tm.SoftmaxSelector(),
+        )
+
+    student, teacher = recurrent(6), tm.TeacherNetwork(recurrent(6))
+    both = TensorDictSequential(teacher, student)
+    env = GymEnv("CartPole-v1", categorical_action_encoding=True)
+    env = env.append_transform(get_env_transforms_from_module(both))
+    env.set_seed(0)
+    (data,) = Collector(env, both, frames_per_batch=80, total_frames=80)
+    batch = torch.cat([data[43:70], data[3:9]])
+    assert batch["is_init"].any() and not batch["is_init"][0]
+    acted = [Categorical(logits=batch[key]) for key in (("teacher", "logits"), "logits")]
+    loss = tm.PolicyDistillationLoss(student, teacher, reduction="none")
+    values = loss(batch.select(*loss.in_keys))["loss_distillation"]
+    torch.testing.assert_close(values, torch.distributions.kl_divergence(*acted))
+    # Without its own state it must not borrow the student's, which has the same shape.
+    with pytest.raises(KeyError, match="mid-episode"), set_recurrent_mode(True):
+        teacher(batch.exclude("teacher"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: (policy(tm.SoftmaxSelector()), policy(tm.SoftmaxSelector(), actions=4)),
+        lambda: (policy(tm.SoftmaxSelector()), policy(tm.GaussianSelector())),
+        lambda: (policy(tm.SoftmaxSelector(nvec=[1, 2])), policy(tm.SoftmaxSelector(nvec=[2, 1]))),
+        lambda: (policy(tm.GaussianSelector()), policy(tm.GaussianSelector(), dimensions=1)),
+        lambda: (policy(tm.GaussianSelector()), policy(squashed())),
+        lambda: (policy(squashed(high=3)), stock(TanhNormal, low=0, high=2)),
+        lambda: (policy(hybrid()), policy(hybrid(None))),
+        lambda: (policy(hybrid()), policy(hybrid(TABLE[::-1]))),
+    ],
+)
+def test_different_action_spaces_are_refused(make):
+    with pytest.raises(ValueError, match="different action spaces"):
+        tm.PolicyDistillationLoss(*make())(states())
+
+
+def test_other_misuse_is_named():
+    with pytest.raises(ValueError, match="student's mask forbids"):
+        tm.PolicyDistillationLoss(policy(masked()), policy(tm.SoftmaxSelector()))(states())
+    with pytest.raises(TypeError, match="teacher must have get_dist"):
+        tm.PolicyDistillationLoss(policy(masked()), tm.TeacherNetwork(networks()))
+    with pytest.raises(ValueError, match="reduction"):
+        tm.PolicyDistillationLoss(policy(masked()), policy(masked()), reduction="max")
+    passing = policy(tm.HybridSelector(masked(), args_key="loc"))
+    with pytest.warns(UserWarning, match="only the type is distilled"):
+        tm.PolicyDistillationLoss(passing, passing)(states())
