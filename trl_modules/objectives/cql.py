@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
 from trl_modules._core.checks import check_number
-from trl_modules._core.keys import Key
+from trl_modules._core.keys import Key, parts, read
 from trl_modules.critics.ensemble import QEnsemble
 
 _MAX_LOG_MULTIPLIER = math.log(1e6)
@@ -96,6 +96,10 @@ class EnsembleCQLLoss(LossModule):
         threshold = check_number("threshold", threshold)
         if lagrange and weight == 0:
             raise ValueError("With lagrange=True, weight must be above 0: it is multiplied.")
+        if kwargs.get("reduction") not in (None, "mean", "sum", "none"):
+            raise ValueError(
+                f"Unknown reduction {kwargs['reduction']!r}. Use 'mean', 'sum' or 'none'."
+            )
         self._init_parent(actor, ensemble, **kwargs)
         self.weight, self.threshold, self.return_td_error = weight, threshold, return_td_error
         like = next(self.parameters())
@@ -114,6 +118,28 @@ class EnsembleCQLLoss(LossModule):
         if self.log_multiplier is not None:
             keys.append("loss_lagrange")
         return [*keys, "td_error"] if self.return_td_error else keys
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # TensorDictParams would broadcast a weight of the wrong shape, and say nothing.
+        for name, own in self.state_dict(prefix=prefix).items():
+            saved = state_dict.get(name)
+            sized = isinstance(saved, Tensor) and not nn.parameter.is_lazy(own)
+            if sized and saved.shape != own.shape:
+                raise RuntimeError(
+                    f"{name!r} has shape {tuple(saved.shape)} in the state, but {tuple(own.shape)} "
+                    "in this loss. Load a state saved from networks of the same sizes."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _check_outcomes(self, batch: TensorDictBase) -> None:
+        """Refuses a reward or a flag that is missing, or that would broadcast across rows."""
+        for name in ("reward", "done"):
+            key = ("next", *parts(getattr(self.tensor_keys, name)))
+            shape = read(batch, key, self, f"set_keys's {name}").shape
+            if len(shape) <= batch.ndim or shape[-1] != 1:
+                raise ValueError(
+                    f"{key!r} has shape {tuple(shape)}, but must be [*batch, 1]. Unsqueeze it."
+                )
 
     def _result(
         self, batch: TensorDictBase, entries: dict[str, Tensor], gaps: Tensor, td_error: Tensor

@@ -96,6 +96,7 @@ class ContinuousCQL(EnsembleCQLLoss, SACLoss):
         return list(dict.fromkeys([*inputs, *(("next", *parts(key)) for key in after)]))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
+        self._check_outcomes(tensordict)
         policy, next_policy = self._policy(tensordict), self._next_policy(tensordict)
         loss_qvalue, critics = self.qvalue_v2_loss(tensordict, next_policy)
         loss_actor, actor = self.actor_loss(tensordict, policy)

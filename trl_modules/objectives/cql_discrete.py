@@ -28,6 +28,7 @@ class DiscreteCQL(EnsembleCQLLoss, DQNLoss):
         network.keys = self.tensor_keys  # shared, so that set_keys reaches it
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
+        self._check_outcomes(tensordict)
         keys, network = self.tensor_keys, self.value_network
         ensemble = network.ensemble
         if keys.action in ensemble.in_keys:
@@ -37,7 +38,7 @@ class DiscreteCQL(EnsembleCQLLoss, DQNLoss):
         with self.value_network_params.to_module(network, preserve_module_state=False):
             values = ensemble.member_values(tensordict)
         allowed = network.allowed(tensordict, values)
-        action = read(tensordict, keys.action, self, "the action key")
+        action = read(tensordict, keys.action, self, "set_keys's action")
         index = action_indices(action, values.shape[1:], keys.action, allowed)
 
         # DQNLoss writes its errors into an existing priority entry, which is the caller's.

@@ -98,7 +98,7 @@ def _check_layers(layers: list[HiddenLayer], module: nn.Module, optimizer: Optim
                 "nn.Linear feeds the next through activations, dropout or normalisation."
             )
         for linear in (layer.incoming, *layer.outgoing):
-            if not isinstance(linear.weight, nn.Parameter):
+            if "weight" not in dict(linear.named_parameters()):
                 raise ValueError(
                     f"{refusal}: {type(linear).__name__} computes its weight. Use nn.Linear."
                 )

@@ -17,7 +17,7 @@ class Tap:
     def __init__(self, reader: nn.Linear, index: int, listener: Listener) -> None:
         self.listener: Listener | None = listener
         self.index = index
-        self.weight = reader.weight if isinstance(reader.weight, nn.Parameter) else None
+        self.weight = dict(reader.named_parameters()).get("weight")
         self.handle = reader.register_forward_pre_hook(self)
 
     def __call__(self, reader: nn.Linear, inputs: tuple[Tensor, ...]) -> None:

@@ -1,0 +1,163 @@
+import copy
+import statistics
+
+import pytest
+import torch
+from tensordict import TensorDict
+from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl.envs import GymEnv
+from torchrl.modules import MLP
+from torchrl.objectives import SACLoss, SoftUpdate, TD3Loss
+
+import trl_modules as tm
+from tests.helpers import assert_frequencies
+
+KEYS = {"in_keys": ["observation"], "out_key": "q"}
+
+
+def discrete(size, **kwargs):
+    return tm.QEnsemble.from_factory(lambda: nn.Linear(3, 4), size, **KEYS, **kwargs)
+
+
+def observations(*shape):
+    return TensorDict(observation=torch.randn(*shape, 3), batch_size=shape)
+
+
+@pytest.mark.parametrize("size", [1, 2, 10])
+@pytest.mark.parametrize(
+    ("reduction", "reduce"),
+    [
+        ("mean", statistics.fmean),
+        ("min", min),
+        ("max", max),
+        ("mix", lambda q: 0.75 * min(q) + 0.25 * max(q)),
+        ("none", list),
+    ],
+)
+def test_reductions_equal_a_loop_over_members_and_rows(size, reduction, reduce):
+    ensemble = discrete(size, reduction=reduction, std_key="std")
+    data = ensemble(observations(2, 3))
+    assert data["q"].shape == ((2, 3, size, 4) if reduction == "none" else (2, 3, 4))
+    for row in data.reshape(-1):
+        for action in range(4):
+            values = [member(row["observation"])[action].item() for member in ensemble.members]
+            assert row["q"][..., action].tolist() == pytest.approx(reduce(values), abs=1e-6)
+            assert row["std"][action].item() == pytest.approx(statistics.pstdev(values), abs=1e-6)
+    (data["std"].sum() + data["q"].sum()).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in ensemble.parameters())
+
+
+def test_a_subset_is_distinct_members_drawn_evenly_at_each_call():
+    ensemble = discrete(4, reduction="none", subset_size=2, std_key="std")
+    for index, member in enumerate(ensemble.members):
+        nn.init.zeros_(member.weight), nn.init.constant_(member.bias, index)
+    calls = [ensemble(observations(1)) for _ in range(400)]
+    drawn = torch.stack([call["q"][0, :, 0] for call in calls]).long()
+    assert (drawn[:, 0] != drawn[:, 1]).all()
+    assert_frequencies(drawn, [0.25] * 4)
+    deviations = torch.stack([call["std"][0, 0] for call in calls])
+    torch.testing.assert_close(deviations, (drawn[:, 0] - drawn[:, 1]).abs() / 2)
+
+
+def test_members_may_differ_and_share_an_encoder():
+    encoder = nn.Linear(3, 5)
+    members = [nn.Sequential(encoder, head) for head in (nn.Linear(5, 4), MLP(5, 4, num_cells=[2]))]
+    data = tm.QEnsemble(members, **KEYS)(observations(6))
+    torch.testing.assert_close(data["q"], sum(m(data["observation"]) for m in members) / 2)
+
+
+@pytest.mark.parametrize("selector", [tm.ArgmaxSelector, tm.SoftmaxSelector, tm.EpsGreedySelector])
+def test_it_feeds_any_discrete_selector(selector):
+    data = observations(50).set("mask", torch.tensor([0, 1, 1, 0]).expand(50, 4))
+    TensorDictSequential(discrete(3), selector(logits_key="q", action_mask_key="mask"))(data)
+    assert set(data["action"].tolist()) == {1, 2}
+
+
+def test_a_target_network_tracks_every_member():
+    ensemble, data = discrete(3, reduction="none"), observations(5)
+    target = tm.TargetNetwork(ensemble, tau=0.25)
+    before = ensemble(data.copy())["q"].detach()
+    for index, member in enumerate(ensemble.members):
+        member.bias.data += 4 * index
+    target.step()
+    torch.testing.assert_close(target(data)["q"], before + torch.arange(3.0).unsqueeze(-1))
+
+
+@pytest.mark.parametrize("loss_class", [SACLoss, TD3Loss])
+def test_members_start_different_and_stay_different_in_torchrls_losses(loss_class):
+    env = GymEnv("Pendulum-v1")
+    ensemble = tm.QEnsemble.from_factory(
+        lambda: MLP(4, 1, num_cells=[8]), 3, in_keys=["observation", "action"], out_key="q"
+    )
+    actor = TensorDictModule(nn.Linear(3, 1), ["observation"], ["action"])
+    if loss_class is SACLoss:
+        actor = ProbabilisticTensorDictSequential(tm.GaussianMLP(3, 1), tm.GaussianSelector())
+    members = ensemble.keyed_members()
+    loss = loss_class(actor, members, num_qvalue_nets=3, action_spec=env.action_spec)
+    SoftUpdate(loss, tau=0.1)
+    stacked = loss.qvalue_network_params["module", "0", "weight"]
+    start = torch.stack([member[0].weight for member in ensemble.members]).detach()
+    assert torch.equal(stacked, start)
+
+    optimizer, batch = torch.optim.Adam(loss.parameters()), env.rollout(8)
+    loss(batch)["loss_qvalue"].backward()
+    optimizer.step()
+    ensemble.load_stacked(loss.qvalue_network_params)
+    trained = torch.stack([member[0].weight for member in ensemble.members])
+    assert torch.equal(trained, stacked) and (trained != start).all()
+    assert torch.pdist(trained.flatten(1)).min() > 0.1
+
+
+def test_stacked_weights_that_do_not_fit_are_refused_by_name():
+    ensemble = discrete(2)
+    before = copy.deepcopy(ensemble.state_dict())
+    stacked = TensorDict.from_modules(*discrete(2).keyed_members()).detach().clone()
+    with pytest.raises(ValueError, match="2 members"):
+        ensemble.load_stacked(stacked[:1])
+    with pytest.raises(ValueError, match="bias"):
+        ensemble.load_stacked(stacked.set(("module", "bias"), torch.zeros(2, 9)))
+    torch.testing.assert_close(ensemble.state_dict(), before)
+
+
+NET = nn.Linear(3, 4)
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda: tm.QEnsemble([], **KEYS), ValueError, "empty"),
+        (lambda: tm.QEnsemble([NET, nn.Linear(3, 4), NET], **KEYS), ValueError, "0 and 2.*same"),
+        (lambda: tm.QEnsemble([NET, nn.Sequential(NET)], **KEYS), ValueError, "same network"),
+        (lambda: tm.QEnsemble(MLP(3, 4), **KEYS), TypeError, "one network"),
+        (lambda: tm.QEnsemble(discrete(2).keyed_members(), **KEYS), TypeError, "takes tensors"),
+        (lambda: tm.QEnsemble([NET], in_keys="observation", out_key="q"), TypeError, "list"),
+        (lambda: discrete(2, reduction="median"), ValueError, "'median'.*'mix'"),
+        (lambda: discrete(2, subset_size=3), ValueError, "subset_size"),
+        (lambda: discrete(2, std_key="q"), ValueError, "both 'q'"),
+        (lambda: discrete(0), ValueError, "size"),
+        (lambda: tm.QEnsemble.from_factory(NET, 2, **KEYS), TypeError, "function"),
+        (
+            lambda: tm.QEnsemble.from_factory(lambda: copy.deepcopy(NET), 2, **KEYS),
+            ValueError,
+            "equal weights",
+        ),
+    ],
+)
+def test_bad_arguments_are_refused(build, error, message):
+    with pytest.raises(error, match=message):
+        build()
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (nn.Linear(3, 1), r"member 0 gave \[5, 4\] and member 1 gave \[5, 1\]"),
+        (nn.Sequential(nn.Linear(3, 1), nn.Flatten(0)), r"Member 1 must return.*found \[5\]"),
+    ],
+)
+def test_outputs_of_the_wrong_shape_are_refused_and_nothing_is_written(other, message):
+    data = observations(5)
+    with pytest.raises(ValueError, match=message):
+        tm.QEnsemble([NET, other], **KEYS)(data)
+    assert "q" not in data

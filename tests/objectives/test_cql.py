@@ -1,0 +1,149 @@
+"""What holds for both kinds of action."""
+
+import copy
+
+import pytest
+import torch
+from tensordict.nn import ProbabilisticTensorDictSequential
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.envs import GymEnv
+from torchrl.modules import MLP
+from torchrl.objectives import DQNLoss, SACLoss, SoftUpdate, ValueEstimators
+
+import trl_modules as tm
+from tests.objectives.cql_setups import make_loss, seeded, target_weights, total, transitions
+
+pytestmark = pytest.mark.parametrize("discrete", [False, True], ids=["continuous", "discrete"])
+
+
+def test_it_declares_its_keys_and_leaves_the_batch_alone(discrete):
+    loss, _ = make_loss(discrete, lagrange=True, return_td_error=True)
+    assert isinstance(loss, DQNLoss if discrete else SACLoss)
+    batch = transitions(discrete, 2, 3).set("td_error", torch.zeros(2, 3, 1))
+    before = batch.clone()
+    terms = seeded(loss, batch.lock_())
+    assert set(batch.keys(True, True)) == set(before.keys(True, True)) and (batch == before).all()
+    assert set(terms.keys()) == set(loss.out_keys)
+    assert terms["td_error"].shape == (2, 3)
+    assert (seeded(loss, before.select(*loss.in_keys)) == terms).all()
+
+
+@pytest.mark.parametrize("size", [1, 10])
+def test_members_are_trained_in_place_and_stay_different(discrete, size):
+    loss, ensemble = make_loss(discrete, size)
+    updater, optimizer = SoftUpdate(loss, tau=0.5), torch.optim.Adam(loss.parameters(), lr=0.01)
+    start = copy.deepcopy(ensemble)
+    total(loss(transitions(discrete, 16))).backward()
+    optimizer.step()
+    updater.step()
+    old, new = (torch.stack([m[0].weight for m in each.members]) for each in (start, ensemble))
+    assert (old != new).all()
+    assert (torch.pdist(new.flatten(1)) > 0.5).all()
+    targets = torch.stack([p for p in target_weights(loss) if p.shape == old.shape[1:]])
+    torch.testing.assert_close(targets, (old + new) / 2)
+
+
+@pytest.mark.parametrize(("margin", "grows"), [(-0.1, True), (0.1, False)])
+def test_the_lagrange_weight_grows_only_while_the_gap_is_too_large(discrete, margin, grows):
+    batch = transitions(discrete, 16)
+    fixed, _ = seeded(make_loss, discrete, 3)
+    weighted_gap = seeded(fixed, batch)["loss_cql"].item() / 3
+    loss, _ = seeded(lambda: make_loss(discrete, 3, lagrange=True, threshold=weighted_gap + margin))
+    terms = seeded(loss, batch)
+    terms["loss_cql"].backward(retain_graph=True)
+    assert loss.log_multiplier.grad is None
+    loss.zero_grad()
+    terms["loss_lagrange"].backward()
+    assert [n for n, p in loss.named_parameters() if p.grad is not None] == ["log_multiplier"]
+    torch.optim.SGD(loss.parameters(), lr=1.0).step()
+    after = seeded(loss, batch)
+    assert (terms["cql_weight"], after["cql_weight"] > 5) == (5, grows)
+    assert after["loss_cql"].item() == pytest.approx(3 * weighted_gap * after["cql_weight"] / 5)
+
+
+def test_the_lagrange_weight_comes_back_from_its_ceiling(discrete):
+    loss, _ = make_loss(discrete, lagrange=True, threshold=1e3)
+    loss.log_multiplier.data.fill_(100.0)
+    terms = loss(transitions(discrete, 4))
+    terms["loss_lagrange"].backward()
+    assert terms["cql_weight"].item() == pytest.approx(5e6, rel=1e-4)
+    assert loss.log_multiplier.grad > 0
+
+
+def test_masks_priority_weights_and_reductions_act_on_every_term(discrete):
+    batch = transitions(discrete, 6)
+    losses = {
+        name: seeded(lambda name=name: make_loss(discrete, lagrange=True, reduction=name))[0]
+        for name in ("none", "sum", "mean")
+    }
+    rows = seeded(losses["none"], batch)
+    keep, weights = torch.tensor([1, 0, 1, 1, 0, 1]).bool(), torch.rand(6)
+    batch["collector", "mask"] = keep
+    summed, mean = seeded(losses["sum"], batch), seeded(losses["mean"], batch)
+    weighted = seeded(losses["mean"], batch.set("priority_weight", weights))
+    for name in (name for name in rows.keys() if name.startswith("loss_")):  # noqa: SIM118
+        kept = rows[name][keep]
+        torch.testing.assert_close(summed[name], kept.sum())
+        torch.testing.assert_close(mean[name], kept.mean())
+        torch.testing.assert_close(weighted[name], kept @ weights[keep] / weights[keep].sum())
+
+
+def test_other_keys_estimators_and_dtypes_work(discrete):
+    loss, _ = make_loss(discrete, **({"double_dqn": True} if discrete else {}))
+    batch = transitions(discrete, 2, 5)
+    expected = seeded(loss, batch)
+    loss.set_keys(reward="pay")
+    batch.rename_key_(("next", "reward"), ("next", "pay"))
+    loss.make_value_estimator(ValueEstimators.TDLambda, gamma=0.99, lmbda=0.0, vectorized=False)
+    torch.testing.assert_close(seeded(loss, batch)["loss_qvalue"], expected["loss_qvalue"])
+    wide = batch.apply(lambda value: value.double() if value.is_floating_point() else value)
+    assert {value.dtype for value in loss.to(torch.float64)(wide).values()} == {torch.float64}
+
+
+def test_on_a_real_envs_buffer_it_learns_to_prefer_the_datas_action(discrete):
+    env = GymEnv("CartPole-v1" if discrete else "Pendulum-v1")  # CartPole's actions are one-hot
+    env.set_seed(0)
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(8), batch_size=32)
+    taken = torch.tensor([0, 1] if discrete else [1.5])
+    buffer.extend(data := env.rollout(8, lambda td: td.set("action", taken)))
+    keys = ["observation"] if discrete else ["observation", "action"]
+    ensemble = tm.QEnsemble.from_factory(
+        lambda: MLP(4, 1 + discrete, depth=1), 3, in_keys=keys, out_key="q"
+    )
+    if discrete:
+        loss = tm.EnsembleCQLLoss(None, ensemble)
+    else:
+        selector = tm.GaussianSelector(spec=env.action_spec, squash=True)
+        actor = ProbabilisticTensorDictSequential(tm.GaussianMLP(3, 1), selector)
+        loss = tm.EnsembleCQLLoss(actor=actor, ensemble=ensemble, spec=env.action_space)
+    updater, optimizer = SoftUpdate(loss, tau=0.1), torch.optim.Adam(loss.parameters(), lr=0.02)
+    for _ in range(25):
+        optimizer.zero_grad()
+        total(loss(buffer.sample())).backward()
+        optimizer.step()
+        updater.step()
+    other = data.clone().set("action", 1 - data["action"])
+    assert (tm.predict_value(ensemble, data) > tm.predict_value(ensemble, other) + 1).all()
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "message"),
+    [
+        ({"weight": -1}, "weight"),
+        ({"weight": 0, "lagrange": True}, "weight must be above 0"),
+        ({"threshold": float("nan")}, "threshold"),
+        ({"reduction": "max"}, "reduction"),
+    ],
+)
+def test_bad_arguments_are_refused(discrete, kwargs, message):
+    with pytest.raises(ValueError, match=message):
+        make_loss(discrete, **kwargs)
+
+
+def test_a_batch_without_its_reward_is_refused_by_name(discrete):
+    loss, _ = make_loss(discrete)
+    batch = transitions(discrete, 4)
+    with pytest.raises(KeyError, match="reward"):
+        loss(batch.exclude(("next", "reward")))
+    with pytest.raises(ValueError, match=r"reward.*\(4,\)"):
+        loss(batch.set(("next", "reward"), torch.zeros(4)))
