@@ -35,13 +35,15 @@ def tasks(seed: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
     generator = torch.Generator().manual_seed(seed)
 
     def bits(*shape: int) -> Tensor:
-        return 2.0 * torch.randint(2, shape, generator=generator) - 1
+        return torch.randint(2, shape, generator=generator).float()
 
-    weights, readout = bits(BITS, TARGET_UNITS), bits(TARGET_UNITS, 1)
-    free = torch.tensor(list(itertools.product([-1.0, 1.0], repeat=BITS - FIXED_BITS)))
+    weights, readout = 2 * bits(BITS, TARGET_UNITS) - 1, 2 * bits(TARGET_UNITS, 1) - 1
+    # A unit fires when more than 70% of the bits are as its weights would have them.
+    thresholds = 0.7 * BITS - (weights < 0).sum(0)
+    free = torch.tensor(list(itertools.product([0.0, 1.0], repeat=BITS - FIXED_BITS)))
     while True:
         inputs = torch.cat([bits(FIXED_BITS).expand(len(free), -1), free], dim=1)
-        targets = (inputs @ weights > 0).float() @ readout
+        targets = (inputs @ weights > thresholds).float() @ readout
         yield inputs.to(device), targets.to(device)
 
 
@@ -68,7 +70,8 @@ def train(run: Run, cure: str) -> float:
         run.advance(1)
         run.log(
             normalised_error=errors[-1],
-            dormant_share=sum(metrics[f"plasticity/layer_{i}/dormant_fraction"] for i in (0, 1)) / 2,
+            dormant_share=sum(metrics[f"plasticity/layer_{i}/dormant_fraction"] for i in (0, 1))
+            / 2,
             effective_rank=metrics["plasticity/layer_1/effective_rank"],
         )
     return torch.tensor(errors[-LAST_TASKS:]).mean().item()

@@ -1,0 +1,123 @@
+"""PPO with a GaussianMLP on InvertedPendulum, then distillation into a far smaller student.
+
+The plasticity metrics are logged as PPO trains. The student collects its own data and the
+teacher labels it, so the student also learns to recover from its own mistakes.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+import torch
+from common import Run, greedy_returns, gym_envs, make_parser, positive
+from ppo import ppo_update
+from tensordict.nn import ProbabilisticTensorDictSequential
+from torchrl.collectors import Collector
+from torchrl.envs import DoubleToFloat, EnvBase
+from torchrl.modules import MLP, ValueOperator
+from torchrl.objectives import ClipPPOLoss
+from torchrl.objectives.value import GAE
+
+import trl_modules as tm
+
+GOAL = 950.0
+ENVS, FRAMES_PER_BATCH = 16, 2048
+
+
+def make_env(args: argparse.Namespace, seed: int) -> EnvBase:
+    return gym_envs("InvertedPendulum-v5", ENVS, seed, args.device).append_transform(
+        DoubleToFloat()
+    )
+
+
+def make_policy(
+    args: argparse.Namespace, num_cells: tuple[int, ...]
+) -> ProbabilisticTensorDictSequential:
+    return ProbabilisticTensorDictSequential(
+        tm.GaussianMLP(4, 1, num_cells=num_cells, activation_class=torch.nn.ReLU, log_std=-0.5),
+        tm.GaussianSelector(return_log_prob=True),
+    ).to(args.device)
+
+
+def train_teacher(run: Run, test_env: EnvBase) -> ProbabilisticTensorDictSequential:
+    args = run.args
+    run.begin("PPO teacher")
+    policy = make_policy(args, (64, 64))
+    critic = ValueOperator(MLP(4, 1, num_cells=[64, 64]), ["observation"]).to(args.device)
+    advantage = GAE(gamma=0.99, lmbda=0.95, value_network=critic, device=args.device)
+    loss = ClipPPOLoss(policy, critic, entropy_bonus=False, normalize_advantage=True)
+    optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3)
+    after_step = None
+    if args.continual_backprop:
+        # It changes the weights in place, so the loss and the collector both see the new units.
+        after_step = tm.ContinualBackprop(policy, optimizer).step
+    collector = Collector(
+        make_env(args, args.seed), policy, frames_per_batch=FRAMES_PER_BATCH, total_frames=-1
+    )
+    for batch in collector:
+        with torch.no_grad():
+            data = advantage(batch).reshape(-1)
+        ppo_update(loss, optimizer, data, epochs=8, minibatches=8, after_step=after_step)
+        run.advance(len(data))
+        score = greedy_returns(test_env, policy).mean()
+        run.log(greedy_return=score, **tm.plasticity_metrics(policy, data, prefix="actor"))
+        if score >= GOAL or run.frames >= args.frames:
+            break
+    collector.shutdown()
+    return policy
+
+
+def distil(
+    run: Run, teacher: ProbabilisticTensorDictSequential, test_env: EnvBase
+) -> ProbabilisticTensorDictSequential:
+    args = run.args
+    run.begin("student", total=run.frames + args.student_frames, frames=run.frames)
+    student = make_policy(args, (8,))
+    loss = tm.PolicyDistillationLoss(student, tm.TeacherNetwork(teacher))
+    optimizer = torch.optim.Adam(student.parameters(), lr=1e-2)
+    collector = Collector(
+        make_env(args, args.seed),
+        student,
+        frames_per_batch=FRAMES_PER_BATCH,
+        total_frames=args.student_frames,
+    )
+    for batch in collector:
+        data = batch.reshape(-1)
+        ppo_update(loss, optimizer, data, epochs=8, minibatches=8)  # plain minibatch descent
+        run.advance(len(data))
+        kl = loss(data)["loss_distillation"].detach()
+        run.log(greedy_return=greedy_returns(test_env, student).mean(), kl_to_teacher=kl)
+    collector.shutdown()
+    return student
+
+
+def main(argv: list[str] | None = None) -> dict[str, float]:
+    parser = make_parser(__doc__, frames=200_000)
+    parser.add_argument("--continual-backprop", action="store_true", help="on the PPO actor")
+    parser.add_argument(
+        "--student-frames", type=positive, default=8 * FRAMES_PER_BATCH, help="frames to distil on"
+    )
+    args = parser.parse_args(argv)
+    run = Run("ppo_distillation", args)
+    test_env = make_env(args, args.seed + 100)
+    teacher = train_teacher(run, test_env)
+    results = {"teacher_frames": run.frames}
+    student = distil(run, teacher, test_env)
+
+    # New episodes, since the ones that stopped the training flatter the teacher.
+    for name, policy in {
+        "random": test_env.rand_action,
+        "teacher": teacher,
+        "student": student,
+    }.items():
+        results[f"{name}_return"] = greedy_returns(test_env, policy).mean().item()
+    gains = [
+        results[f"{name}_return"] - results["random_return"] for name in ("student", "teacher")
+    ]
+    results["share_of_gain_kept"] = gains[0] / gains[1]
+    panels = ("greedy_return", "actor/layer_1/dormant_fraction", "actor/layer_1/effective_rank")
+    return run.finish(results, "PPO and distillation on InvertedPendulum", panels, {"goal": GOAL})
+
+
+if __name__ == "__main__":
+    main()
