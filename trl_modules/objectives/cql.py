@@ -114,7 +114,7 @@ class EnsembleCQLLoss(LossModule):
 
     @property
     def out_keys(self) -> list[Key]:
-        keys = [*self._base_out_keys, "loss_qvalue", "loss_cql", "cql_weight"]
+        keys: list[Key] = [*self._base_out_keys, "loss_qvalue", "loss_cql", "cql_weight"]
         if self.log_multiplier is not None:
             keys.append("loss_lagrange")
         return [*keys, "td_error"] if self.return_td_error else keys
@@ -123,8 +123,9 @@ class EnsembleCQLLoss(LossModule):
         # TensorDictParams would broadcast a weight of the wrong shape, and say nothing.
         for name, own in self.state_dict(prefix=prefix).items():
             saved = state_dict.get(name)
-            sized = isinstance(saved, Tensor) and not nn.parameter.is_lazy(own)
-            if sized and saved.shape != own.shape:
+            if not isinstance(saved, Tensor) or nn.parameter.is_lazy(own):
+                continue
+            if saved.shape != own.shape:
                 raise RuntimeError(
                     f"{name!r} has shape {tuple(saved.shape)} in the state, but {tuple(own.shape)} "
                     "in this loss. Load a state saved from networks of the same sizes."

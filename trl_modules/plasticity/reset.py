@@ -47,7 +47,7 @@ class UnitReset:
         for layer, units, means in chosen:
             for reader in layer.outgoing:
                 if reader.bias is not None:
-                    reader.bias += reader.weight[:, units].to(means.dtype) @ means
+                    reader.bias.add_(reader.weight[:, units].to(means.dtype) @ means)
         for layer, units, _ in chosen:
             gain = activation_gain(layer.activation)
             init_linear_(layer.incoming, self.init, self.init_std, gain=gain, units=units)
