@@ -112,7 +112,7 @@ def test_resets_repeat_with_the_seed_and_draw_no_random_number():
         torch.manual_seed(seed)
         return [env.reset()["count_place"][0].item() for _ in range(3)], torch.rand(1)
 
-    (first, draw), (other, _), (again, _) = labels(0), labels(1), labels(0)
+    (other, _), (first, draw), _, (again, _) = (labels(seed) for seed in (1, 0, 1, 0))
     assert first == again
     assert len({*first, *other}) == 6
     torch.manual_seed(0)

@@ -135,6 +135,10 @@ class Carry:
         """Write the new state under ``"next"``, with the place of the step after ``place``."""
         for key, state in zip(self.next_keys, states, strict=True):
             tensordict.set(key, state)
+        self.write_place(tensordict, place)
+
+    def write_place(self, tensordict: TensorDictBase, place: Tensor) -> None:
+        """Write the place of the step after ``place`` under ``"next"``."""
         tensordict.set(self.next_place_key, place + _ONE_STEP.like(place))
 
     def stored(
@@ -178,8 +182,8 @@ class Carry:
         """Return a per-env or per-agent flag as a bool tensor that broadcasts to ``[*lead, 1]``."""
         shape = flag.shape
         if shape[:-1] != lead or shape[-1:] != (1,):
-            if shape != lead[: len(shape)]:
-                shape = shape[:-1] if shape[-1] == 1 else shape
+            while shape[-1:] == (1,):
+                shape = shape[:-1]
             if shape != lead[: len(shape)]:
                 raise ValueError(
                     f"{key!r} has shape {tuple(flag.shape)}, but {self.who} has one state for "

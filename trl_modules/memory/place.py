@@ -73,6 +73,11 @@ def with_mark(place: Tensor, mark: int, where: Tensor | None = None) -> Tensor:
     return place | bits
 
 
+def without_marks(place: Tensor) -> Tensor:
+    """Return ``place`` with no mark set."""
+    return place * place.new_tensor([1, 1, 1, 0])
+
+
 class _EpisodeLabels:
     """Hands out labels that follow ``torch.manual_seed`` but draw no random number.
 

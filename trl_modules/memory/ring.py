@@ -1,0 +1,184 @@
+"""The ring buffers that hold a window or a transformer's memory while acting."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trl_modules._core.modes import value_checks_on
+
+_ADVICE = (
+    "If two envs share this module, as a collector and an evaluation do, give each its own "
+    "memory with fork(). If batches are partial or reordered, pass stream_key."
+)
+
+
+class Ring(nn.Module):
+    """For each env, the last ``size`` values of each layer. Step ``p`` is in slot ``p % size``.
+
+    Rows are allocated when they are first used.
+
+    Attributes:
+        slots: ``[layers, rows, size, *shape]``.
+        episode: ``[rows]``, the label of the episode that each row holds.
+        length: ``[rows]``, how many steps that episode has had.
+    """
+
+    slots: Tensor
+    episode: Tensor
+    length: Tensor
+
+    def __init__(self, layers: int, size: int, shape: tuple[int, ...], like: Tensor) -> None:
+        super().__init__()
+        self.size = size
+        self.register_buffer("slots", like.new_zeros(layers, 0, size, *shape))
+        self.register_buffer("episode", like.new_zeros(0, dtype=torch.int64))
+        self.register_buffer("length", like.new_zeros(0, dtype=torch.int64))
+        self._process = os.getpid()
+
+    def emptied(self) -> Ring:
+        """A ring of the same kind with no rows."""
+        return Ring(len(self.slots), self.size, tuple(self.slots.shape[3:]), self.slots)
+
+    def open(
+        self, episode: Tensor, position: Tensor, streams: Tensor | None, like: Tensor
+    ) -> Cursor:
+        """Check that the steps continue their rows, and clear the rows of new episodes.
+
+        Args:
+            episode: ``[n]``, each step's episode.
+            position: ``[n]``, its position there.
+            streams: ``[n]``, the row of each step; None where step ``i`` has row ``i``.
+            like: a tensor of the dtype and device to keep the values in.
+        """
+        first, held = position == 0, len(self.length)
+        rows = torch.arange(len(position), device=position.device) if streams is None else streams
+        needed = len(position) if streams is None else max(held, int(streams.max()) + 1)
+        if streams is None and needed != held and not first.all():
+            raise ValueError(
+                f"The memory holds {held} rows, but a batch of {needed} arrived in mid-episode. "
+                f"{_ADVICE} To go on with saved episodes, use load_memory_state()."
+            )
+        episodes, lengths = self.episode, self.length
+        if needed != held or episodes.device != episode.device:
+            episodes, lengths = (_resized(t, 0, needed, episode) for t in (episodes, lengths))
+        # The latest step may be repeated: collectors probe the policy before they use it.
+        behind = lengths[rows] - position
+        broken = ~first & ((episodes[rows] != episode) | (behind < 0) | (behind > 1))
+        is_broken, any_first, latest = torch.stack(
+            [broken.any(), first.any(), position.max()]
+        ).tolist()
+        if is_broken and value_checks_on():
+            index = int(broken.nonzero()[0])
+            other = "another" if episodes[rows[index]] != episode[index] else "that"
+            raise ValueError(
+                f"Row {int(rows[index])} got step {int(position[index])} of an episode, but its "
+                f"memory holds {int(lengths[rows[index]])} steps of {other} episode. {_ADVICE}"
+            )
+
+        slots = self.slots
+        # A worker may have been handed these tensors in shared memory.
+        moved = self._process != os.getpid() or slots.device != like.device
+        if moved or needed != held or slots.dtype != like.dtype:
+            self._keep(_resized(slots, 1, needed, like), episodes, lengths)
+        if any_first:
+            self.clear(rows[first])
+        return Cursor(self, episode, position, rows, streams is None, min(latest + 1, self.size))
+
+    def clear(self, rows: Any = slice(None)) -> None:
+        """Empty the given rows."""
+        if self._process != os.getpid():
+            self._keep(
+                _resized(self.slots, 1, len(self.length), self.slots), self.episode, self.length
+            )
+        self.slots[:, rows] = 0
+        self.episode[rows] = 0
+        self.length[rows] = 0
+
+    def save(self) -> dict[str, Tensor]:
+        """A copy of the buffers."""
+        return {name: buffer.clone() for name, buffer in self.named_buffers()}
+
+    def load(self, state: Mapping[str, Tensor]) -> None:
+        """Take a copy of what `save` returned, or raise and change nothing."""
+        names = [name for name, _ in self.named_buffers()]
+        if not isinstance(state, Mapping) or set(state.keys()) != set(names):
+            found = sorted(state.keys()) if isinstance(state, Mapping) else type(state).__name__
+            raise KeyError(
+                f"A memory state has the entries {names}, got {found}. "
+                "Pass what memory_state() returned."
+            )
+        for name in names:
+            if not isinstance(state[name], Tensor):
+                raise TypeError(
+                    f"The memory state's {name!r} must be a tensor, got {state[name]!r}."
+                )
+        rows = state["slots"].shape[1:2]
+        shapes = {"slots": (len(self.slots), *rows, *self.slots.shape[2:])}
+        for name in names:
+            value, shape = state[name], tuple(shapes.get(name, rows))
+            if value.shape != shape or value.is_floating_point() != (name == "slots"):
+                raise ValueError(
+                    f"The memory state's {name!r} is {value.dtype} of shape {tuple(value.shape)}, "
+                    f"but this module needs {getattr(self, name).dtype} of shape {shape}. "
+                    "Load it into a module with the same layers, width and memory length."
+                )
+        self._keep(
+            _resized(state["slots"], 1, rows[0], self.slots), state["episode"], state["length"]
+        )
+
+    def _keep(self, slots: Tensor, episode: Tensor, length: Tensor) -> None:
+        like = torch.empty(0, dtype=torch.int64, device=slots.device)
+        self.slots = slots
+        self.episode, self.length = (
+            _resized(t, 0, slots.shape[1], like) for t in (episode, length)
+        )
+        self._process = os.getpid()
+
+
+class Cursor:
+    """One step's access to the ring.
+
+    Attributes:
+        position: ``[n]``, the steps' positions in their episodes.
+        filled: how many slots are in use in the fullest row.
+    """
+
+    def __init__(
+        self, ring: Ring, episode: Tensor, position: Tensor, rows: Tensor, whole: bool, filled: int
+    ) -> None:
+        self.position, self.filled = position, filled
+        self._ring, self._episode, self._rows, self._whole = ring, episode, rows, whole
+        self._slots, self._slot = ring.slots, position % ring.size
+
+    def push(self, layer: int, value: Tensor) -> Tensor:
+        """Write ``value`` ``[n, *shape]``, and return the rows' slots, ``[n, filled, *shape]``."""
+        slots = self._slots[layer]
+        value = value.to(slots.dtype)
+        slots[self._rows, self._slot] = value.detach()
+        held = slots[:, : self.filled] if self._whole else slots[self._rows, : self.filled]
+        if not torch.is_grad_enabled():
+            return held
+        # Autograd needs a copy that later steps leave alone, with this step's value attached.
+        return held.index_put((torch.arange(len(held), device=held.device), self._slot), value)
+
+    def close(self) -> None:
+        """Count the step as taken."""
+        self._ring.episode[self._rows] = self._episode
+        self._ring.length[self._rows] = self.position + 1
+
+
+def _resized(tensor: Tensor, dim: int, rows: int, like: Tensor) -> Tensor:
+    """A copy with ``rows`` entries along ``dim``, in the dtype and on the device of ``like``."""
+    # A tensor made in inference mode could not be written outside it.
+    with torch.inference_mode(False), torch.no_grad():
+        shape = (*tensor.shape[:dim], rows, *tensor.shape[dim + 1 :])
+        copy = torch.zeros(shape, dtype=like.dtype, device=like.device)
+        kept = min(rows, tensor.shape[dim])
+        if kept and not tensor.is_meta:
+            copy.narrow(dim, 0, kept).copy_(tensor.narrow(dim, 0, kept))
+        return copy

@@ -1,0 +1,138 @@
+"""Per-env memory for a transformer, at one token's work a step."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from trl_modules._core.checks import check_int
+from trl_modules._core.keys import Key
+from trl_modules.memory.buffered import BufferedModule, Computed, weights_like
+from trl_modules.memory.replay import Replay
+from trl_modules.memory.ring import Cursor, Ring
+from trl_modules.networks.blocks import Blocks
+from trl_modules.networks.context import MemoryTransformer
+
+_SIZES = ("input_dim", "embed_dim", "num_layers", "memory_len")
+
+
+class TransformerMemoryModule(BufferedModule):
+    """Gives a transformer a sliding memory for each env, for episodes of any length.
+
+    In step mode it reads ``in_key`` ``[*batch, input_dim]`` and writes ``out_key``
+    ``[*batch, embed_dim]``. The memory is a ring of layer inputs that weight updates leave
+    alone. Each step stores only its own layer inputs and output.
+
+    In sequence mode the last batch dimension is time, and the ring is not touched. In a stretch
+    that starts in mid-episode, the first ``memory_len`` steps serve as memory and return their
+    stored outputs. All other steps are recomputed, with gradient. `BurnIn` and `ContextPrefix`
+    supply those first steps. GAE needs ``set_recurrent_mode(True)``.
+
+    The env needs ``InitTracker`` and the transform from `make_tensordict_primer`.
+
+    Args:
+        transformer: a `GTrXL`, or any module that follows `MemoryTransformer`.
+        in_key: the input.
+        out_key: the output. No later module may overwrite it.
+        stream_key: an entry of env indices, for partial or reordered batches.
+        state_key: the stored layer inputs, ``[num_layers, embed_dim]``. A string is put in the
+            group of ``in_key``.
+        init_key: the flag of ``InitTracker``.
+        default_recurrent_mode: use sequence mode wherever TorchRL's recurrent mode is unset.
+        start_from_initial: in sequence mode, start each stretch with an empty memory, as offline
+            data needs.
+
+    Examples:
+        >>> import trl_modules as tm
+        >>> from torchrl.envs import GymEnv, InitTracker
+        >>> from torchrl.modules import set_recurrent_mode
+        >>> network = tm.GTrXL(3, 16, num_heads=2, num_layers=2, memory_len=4)
+        >>> module = tm.TransformerMemoryModule(network, in_key="observation", out_key="features")
+        >>> env = GymEnv("Pendulum-v1").append_transform(InitTracker())
+        >>> env = env.append_transform(module.make_tensordict_primer())
+        >>> with torch.no_grad():
+        ...     acted = env.rollout(30, lambda td: env.rand_action(module(td)))
+        >>> with set_recurrent_mode(True):
+        ...     trained = module(acted[10:].clone())
+        >>> torch.allclose(trained["features"], acted["features"][10:], atol=1e-5)
+        True
+    """
+
+    def __init__(
+        self,
+        transformer: MemoryTransformer,
+        *,
+        in_key: Key,
+        out_key: Key,
+        stream_key: Key | None = None,
+        state_key: Key = "transformer_state",
+        init_key: Key = "is_init",
+        default_recurrent_mode: bool = False,
+        start_from_initial: bool = False,
+    ) -> None:
+        missing = [name for name in _SIZES if not hasattr(transformer, name)]
+        if missing or not isinstance(transformer, nn.Module):
+            raise TypeError(
+                f"transformer must be an nn.Module with the attributes {list(_SIZES)}, and this "
+                f"{type(transformer).__name__} lacks {missing}. See MemoryTransformer, or use "
+                "WindowModule, which takes any sequence network."
+            )
+        inputs, width, layers, memory_len = (check_int(n, getattr(transformer, n)) for n in _SIZES)
+        super().__init__(
+            Ring(layers, memory_len + 1, (width,), weights_like(transformer)),
+            input_shape=(inputs,),
+            state_shape=(layers, width),
+            output_shape=(getattr(transformer, "output_dim", width),),
+            stream_key=stream_key,
+            in_key=in_key,
+            out_key=out_key,
+            state_key=state_key,
+            init_key=init_key,
+            default_recurrent_mode=default_recurrent_mode,
+            start_from_initial=start_from_initial,
+        )
+        self.transformer = transformer
+
+    def _capacity(self) -> int:
+        return self.context_len
+
+    def _act(self, x: Tensor, cursor: Cursor) -> Computed:
+        output, remembered = self._run(x.unsqueeze(1), _RingContext(cursor, self.context_len + 1))
+        return Computed(output.squeeze(1), remembered.squeeze(1))
+
+    def _recompute(self, x: Tensor, replay: Replay) -> Computed:
+        blocks = Blocks(replay.wanted, replay.cuts, replay.history, self.context_len)
+        output, remembered = self._run(blocks.split(x), blocks)
+        return Computed(blocks.join(output), blocks.join(remembered))
+
+    def _run(self, x: Tensor, context: Blocks | _RingContext) -> tuple[Tensor, Tensor]:
+        """The transformer's output and layer inputs, checked against what it declares."""
+        output = self.transformer(x, context)
+        steps, (layers, width) = tuple(x.shape[:2]), self._state_shape
+        found = {layer: tuple(value.shape) for layer, value in context.remembered.items()}
+        if found != dict.fromkeys(range(layers), (*steps, width)):
+            raise ValueError(
+                f"The transformer must call context.extend(layer, inputs) for each of its {layers} "
+                f"layers, with inputs of shape {(*steps, width)}. It passed {found}."
+            )
+        if not isinstance(output, Tensor) or output.shape != steps + self.output_shape:
+            raise ValueError(
+                f"The transformer must return a tensor of shape {steps + self.output_shape}, got "
+                f"{getattr(output, 'shape', type(output))}. Set its attribute output_dim."
+            )
+        return output, torch.stack([context.remembered[layer] for layer in range(layers)], 2)
+
+
+class _RingContext:
+    """The `AttentionContext` of one step: the slots of the ring, as they lie."""
+
+    def __init__(self, cursor: Cursor, size: int) -> None:
+        position = cursor.position[:, None, None]
+        self.distance = (position - torch.arange(cursor.filled, device=position.device)) % size
+        self.mask = self.distance <= position
+        self.remembered: dict[int, Tensor] = {}
+        self._cursor = cursor
+
+    def extend(self, layer: int, inputs: Tensor) -> Tensor:
+        self.remembered[layer] = inputs.detach()
+        return self._cursor.push(layer, inputs.squeeze(1))

@@ -1,0 +1,165 @@
+"""A sliding window of each env's latest inputs, for any sequence network."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trl_modules._core.checks import check_int
+from trl_modules._core.keys import Key, optional_key
+from trl_modules.memory.buffered import BufferedModule, Computed, weights_like
+from trl_modules.memory.replay import Replay
+from trl_modules.memory.ring import Cursor, Ring
+
+
+class WindowModule(BufferedModule):
+    """Gives a network each env's last ``window`` inputs, and writes its output at the newest.
+
+    The network maps ``[rows, window, *input_shape]``, oldest first and zero-padded at the end,
+    to ``[rows, window, *output_shape]``. It runs on the whole window at every step; a
+    `TransformerMemoryModule` does one token's work instead.
+
+    In sequence mode the last batch dimension is time. In a stretch that starts in mid-episode,
+    the first ``window - 1`` steps return their stored outputs. All others are recomputed, with
+    gradient. GAE needs ``set_recurrent_mode(True)``.
+
+    The env needs ``InitTracker`` and the transform from `make_tensordict_primer`.
+
+    Args:
+        network: the sequence network.
+        window: how many inputs it sees, the current one included.
+        input_shape: the shape of one step's input.
+        output_shape: the shape of one step's output.
+        in_key: the input.
+        out_key: the output at the newest step. No later module may overwrite it.
+        pass_mask: also pass ``[rows, window]``, True at the steps that exist.
+        causal: also pass ``mask=`` and ``is_causal=True``, as an ``nn.TransformerEncoder`` takes
+            them. No step then sees the padding.
+        window_key: where to write the window, if anywhere.
+        all_outputs_key: where to write the outputs at all its steps, if anywhere.
+        stream_key: an entry of env indices, for partial or reordered batches.
+        state_key: the stored previous input. A string is put in the group of ``in_key``.
+        init_key: the flag of ``InitTracker``.
+        default_recurrent_mode: use sequence mode wherever TorchRL's recurrent mode is unset.
+        start_from_initial: in sequence mode, start each stretch with an empty window, as offline
+            data needs.
+
+    Examples:
+        >>> import trl_modules as tm
+        >>> from torchrl.envs import GymEnv, InitTracker
+        >>> layer = nn.TransformerEncoderLayer(3, 1, 16, dropout=0.0, batch_first=True)
+        >>> module = tm.WindowModule(
+        ...     nn.TransformerEncoder(layer, 1, enable_nested_tensor=False), causal=True,
+        ...     window=4, input_shape=3, output_shape=3, in_key="observation", out_key="features",
+        ... )
+        >>> env = GymEnv("Pendulum-v1").append_transform(InitTracker())
+        >>> env = env.append_transform(module.make_tensordict_primer())
+        >>> env.rollout(6, lambda td: env.rand_action(module(td)))["features"].shape
+        torch.Size([6, 3])
+        >>> module.occupancy()
+        tensor([4])
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        window: int,
+        input_shape: int | Sequence[int],
+        output_shape: int | Sequence[int],
+        in_key: Key,
+        out_key: Key,
+        pass_mask: bool = False,
+        causal: bool = False,
+        window_key: Key | None = None,
+        all_outputs_key: Key | None = None,
+        stream_key: Key | None = None,
+        state_key: Key = "window_state",
+        init_key: Key = "is_init",
+        default_recurrent_mode: bool = False,
+        start_from_initial: bool = False,
+    ) -> None:
+        window = check_int("window", window)
+        inputs = _check_shape("input_shape", input_shape)
+        _check_network(network, pass_mask, causal)
+        super().__init__(
+            Ring(1, window, inputs, weights_like(network)),
+            input_shape=inputs,
+            state_shape=inputs,
+            output_shape=_check_shape("output_shape", output_shape),
+            stream_key=stream_key,
+            in_key=in_key,
+            out_key=out_key,
+            state_key=state_key,
+            init_key=init_key,
+            default_recurrent_mode=default_recurrent_mode,
+            start_from_initial=start_from_initial,
+        )
+        self.network = network
+        self.window, self.pass_mask, self.causal = window, bool(pass_mask), bool(causal)
+        self.window_key = optional_key("window_key", window_key)
+        self.all_outputs_key = optional_key("all_outputs_key", all_outputs_key)
+        # Steps that lack their context keep these as stored, so they are inputs too.
+        extras = [key for key in (self.window_key, self.all_outputs_key) if key is not None]
+        self.in_keys += extras
+        self.out_keys = [*self.out_keys, *extras]
+
+    def _capacity(self) -> int:
+        return self.window
+
+    def _act(self, x: Tensor, cursor: Cursor) -> Computed:
+        slots = cursor.push(0, x)
+        newest = cursor.position.clamp_max(self.window - 1)[:, None]
+        within = torch.arange(self.window, device=x.device)
+        order = (cursor.position[:, None] - newest + within.minimum(newest)) % self.window
+        windows = slots[torch.arange(len(x), device=x.device)[:, None], order].to(x.dtype)
+        valid = within <= newest
+        padding = ~valid.view(valid.shape + (1,) * len(self.input_shape))
+        return self._run(windows.masked_fill(padding, 0), valid, x.clone())
+
+    def _recompute(self, x: Tensor, replay: Replay) -> Computed:
+        history, steps = replay.history, replay.wanted.nonzero().squeeze(1)
+        oldest = torch.maximum(history.oldest[steps], steps - self.context_len)
+        members = oldest[:, None] + torch.arange(self.window, device=x.device)
+        valid = members <= steps[:, None]
+        sources = history.sources(members, steps, torch.arange(len(x), device=x.device), len(x))
+        return self._run(history.pool(x)[sources * valid], valid, x[steps])
+
+    def _run(self, windows: Tensor, valid: Tensor, x: Tensor) -> Computed:
+        if self.causal:
+            future = torch.ones(self.window, self.window, dtype=torch.bool, device=x.device)
+            outputs = self.network(windows, mask=future.triu(1), is_causal=True)
+        else:
+            outputs = self.network(windows, valid) if self.pass_mask else self.network(windows)
+        expected = (*valid.shape, *self.output_shape)
+        if not isinstance(outputs, Tensor) or outputs.shape != expected:
+            raise ValueError(
+                f"The network must return one output for each step of the window, {expected}, but "
+                f"returned {getattr(outputs, 'shape', type(outputs))}. Check output_shape."
+            )
+        newest = outputs[torch.arange(len(x), device=x.device), valid.sum(1) - 1]
+        extras = {self.window_key: windows, self.all_outputs_key: outputs}
+        return Computed(newest, x, {key: value for key, value in extras.items() if key is not None})
+
+
+def _check_shape(argument: str, shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, Sequence) else (shape,)
+    return tuple(check_int(f"each size in {argument}", size) for size in sizes)
+
+
+def _check_network(network: nn.Module, pass_mask: bool, causal: bool) -> None:
+    if not isinstance(network, nn.Module):
+        raise TypeError(f"network must be an nn.Module, got {type(network).__name__}.")
+    is_encoder = isinstance(network, nn.TransformerEncoder)
+    if pass_mask and (causal or is_encoder):
+        raise ValueError(
+            "pass_mask hands over the valid steps, where this network expects an attention mask. "
+            "Use causal=True alone: a causal network never sees the padding."
+        )
+    if isinstance(network, nn.TransformerEncoder) and not network.layers[0].self_attn.batch_first:
+        raise ValueError(
+            "This nn.TransformerEncoder would attend across envs instead of across time. "
+            "Build its layers with batch_first=True."
+        )

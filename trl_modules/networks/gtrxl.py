@@ -1,0 +1,171 @@
+"""The gated Transformer-XL."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from trl_modules._core.checks import check_int, check_number
+from trl_modules.networks.blocks import Blocks, History
+from trl_modules.networks.context import AttentionContext
+from trl_modules.networks.relative_attention import RelativeAttention
+
+
+class GRUGate(nn.Module):
+    """Merges a sublayer's output ``y`` into the stream ``x``. A large bias lets ``x`` through."""
+
+    def __init__(self, width: int, bias: float) -> None:
+        super().__init__()
+        self.from_output = nn.Linear(width, 3 * width, bias=False)
+        self.from_stream = nn.Linear(width, 2 * width, bias=False)
+        self.from_reset = nn.Linear(width, width, bias=False)
+        self.bias = nn.Parameter(torch.full((width,), bias))
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return ``(1 - z) * x + z * tanh(W y + U (r * x))``, with ``y`` rectified first."""
+        y_reset, y_update, y_new = self.from_output(y.relu()).chunk(3, -1)
+        x_reset, x_update = self.from_stream(x).chunk(2, -1)
+        reset = (y_reset + x_reset).sigmoid()
+        update = (y_update + x_update - self.bias).sigmoid()
+        new = (y_new + self.from_reset(reset * x)).tanh()
+        return torch.addcmul(x, update, new - x)
+
+
+class GTrXLLayer(nn.Module):
+    """Attention, then a feed-forward network, each after a norm and before a gate."""
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        memory_len: int,
+        mlp_dim: int,
+        gate_bias: float | None,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        self.attention = RelativeAttention(embed_dim, num_heads, memory_len, dropout)
+        self.mlp_norm = nn.LayerNorm(embed_dim)
+        self.mlp_in = nn.Linear(embed_dim, mlp_dim)
+        self.mlp_out = nn.Linear(mlp_dim, embed_dim)
+        self.attention_gate = None if gate_bias is None else GRUGate(embed_dim, gate_bias)
+        self.mlp_gate = None if gate_bias is None else GRUGate(embed_dim, gate_bias)
+        self.dropout = dropout
+
+    def forward(self, x: Tensor, context: AttentionContext, index: int) -> tuple[Tensor, Tensor]:
+        """Return the layer's output and its attention weights."""
+        # This norm has no weights: the projections after it can do their work, and what is
+        # remembered does not depend on them.
+        normed = F.layer_norm(x, x.shape[-1:])
+        memory = context.extend(index, normed)
+        y, weights = self.attention(normed, memory, context.mask, context.distance)
+        x = self._merge(self.attention_gate, x, y)
+        y = self.mlp_out(self.mlp_in(self.mlp_norm(x)).relu())
+        return self._merge(self.mlp_gate, x, y), weights
+
+    def _merge(self, gate: GRUGate | None, x: Tensor, y: Tensor) -> Tensor:
+        if self.dropout and self.training:
+            y = F.dropout(y, self.dropout)
+        return x + y if gate is None else gate(x, y)
+
+
+class GTrXL(nn.Module):
+    """A pre-norm Transformer-XL with GRU gates in place of residual connections.
+
+    It follows Parisotto et al., "Stabilizing Transformers for Reinforcement Learning", and Dai
+    et al., "Transformer-XL". Every layer at every step attends to that step and to the
+    ``memory_len`` steps before it, never to empty slots. Time and memory are linear in the
+    sequence length. `TransformerMemoryModule` makes it a policy.
+
+    Args:
+        input_dim: the width of the input, which a linear layer embeds.
+        embed_dim: the width of the layers and of the output.
+        num_heads: attention heads. It must divide ``embed_dim``.
+        num_layers: layers.
+        memory_len: how many earlier steps a layer sees.
+        gating: False gives Transformer-XL, with residual connections.
+        gate_bias: the starting bias of the gates. The larger, the closer to the identity.
+        dropout: on the attention weights and on each sublayer's output, in training mode.
+        mlp_dim: the hidden width of the feed-forward networks; ``4 * embed_dim`` by default.
+
+    Examples:
+        >>> import trl_modules as tm
+        >>> network = tm.GTrXL(5, 16, num_heads=2, num_layers=2, memory_len=8)
+        >>> network(torch.randn(3, 100, 5)).shape
+        torch.Size([3, 100, 16])
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        embed_dim: int,
+        num_heads: int,
+        num_layers: int,
+        memory_len: int,
+        gating: bool = True,
+        gate_bias: float = 2.0,
+        dropout: float = 0.0,
+        *,
+        mlp_dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.input_dim = check_int("input_dim", input_dim)
+        self.embed_dim = check_int("embed_dim", embed_dim)
+        self.num_heads = check_int("num_heads", num_heads)
+        self.num_layers = check_int("num_layers", num_layers)
+        self.memory_len = check_int("memory_len", memory_len)
+        if self.embed_dim % self.num_heads:
+            raise ValueError(
+                f"embed_dim ({embed_dim}) must be divisible by num_heads ({num_heads}), "
+                "since the heads share the width equally."
+            )
+        mlp_dim = 4 * self.embed_dim if mlp_dim is None else check_int("mlp_dim", mlp_dim)
+        bias = check_number("gate_bias", gate_bias) if gating else None
+        dropout = check_number("dropout", dropout, 0.0, 1.0)
+        self.embedding = nn.Linear(self.input_dim, self.embed_dim)
+        self.layers = nn.ModuleList(
+            GTrXLLayer(self.embed_dim, self.num_heads, self.memory_len, mlp_dim, bias, dropout)
+            for _ in range(self.num_layers)
+        )
+
+    def forward(self, x: Tensor, context: AttentionContext | None = None) -> Tensor:
+        """Map ``[..., T, input_dim]`` to ``[..., T, embed_dim]``.
+
+        Without a ``context``, each sequence is one episode from its first step.
+        """
+        if context is not None:
+            return self._run(x, context)[0]
+        blocks = self._blocks(x)
+        y, _ = self._run(blocks.split(x.flatten(0, -2)), blocks)
+        return blocks.join(y).unflatten(0, x.shape[:-1])
+
+    def attention_by_distance(self, x: Tensor) -> Tensor:
+        """For episodes ``[..., T, input_dim]``, how much each step attends to each distance.
+
+        Returns ``[..., T, num_layers, num_heads, memory_len + 1]``. Distance 0 is the step itself.
+        """
+        blocks = self._blocks(x)
+        weights = torch.stack(self._run(blocks.split(x.flatten(0, -2)), blocks)[1], 1)
+        shares = weights.new_zeros(*weights.shape[:-1], self.memory_len + 1)
+        shares = shares.scatter_add(-1, blocks.distance.expand_as(weights), weights)
+        return blocks.join(shares.movedim(3, 1)).unflatten(0, x.shape[:-1])
+
+    def _run(self, x: Tensor, context: AttentionContext) -> tuple[Tensor, list[Tensor]]:
+        x = self.embedding(x)
+        attention = []
+        for index, layer in enumerate(self.layers):
+            x, weights = layer(x, context, index)
+            attention.append(weights)
+        return x, attention
+
+    def _blocks(self, x: Tensor) -> Blocks:
+        if x.ndim < 2 or x.shape[-1] != self.input_dim or not x.numel():
+            raise ValueError(
+                f"GTrXL takes sequences of shape [..., T, {self.input_dim}] with at least one "
+                f"step, got {tuple(x.shape)}. For one step at a time, use TransformerMemoryModule."
+            )
+        steps = torch.arange(x.shape[:-1].numel(), device=x.device)
+        time = steps % x.shape[-2]
+        history = History(steps - time, time >= 0, time < 0, None)
+        return Blocks(history.computed, time == 0, history, self.memory_len)
