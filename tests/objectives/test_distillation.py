@@ -11,12 +11,16 @@ from tensordict.nn import (
 )
 from torch import nn
 from torch.distributions import Categorical
+from torchrl.collectors import Collector
 from torchrl.data import Bounded
+from torchrl.envs import GymEnv
 from torchrl.modules import (
     IndependentNormal,
     MaskedCategorical,
     ProbabilisticActor,
     TanhNormal,
+    get_env_transforms_from_module,
+    set_recurrent_mode,
 )
 
 import trl_modules as tm
@@ -153,6 +157,31 @@ def test_a_greedy_teacher_gives_the_cross_entropy_over_the_unmasked_steps():
     expected = nn.functional.cross_entropy(student(kept.copy())["logits"], teacher(kept)["action"])
     value = tm.PolicyDistillationLoss(student, teacher)(batch)["loss_distillation"]
     torch.testing.assert_close(value, expected)
+
+
+def test_a_teacher_with_memory_starts_each_slice_from_its_own_stored_state():
+    def recurrent(width):
+        return ProbabilisticTensorDictSequential(
+            tm.RecurrentModule(nn.GRUCell(4, width), in_key="observation", out_key="features"),
+            TensorDictModule(nn.Linear(width, 2), ["features"], ["logits"]),
+            tm.SoftmaxSelector(),
+        )
+
+    student, teacher = recurrent(6), tm.TeacherNetwork(recurrent(6))
+    both = TensorDictSequential(teacher, student)
+    env = GymEnv("CartPole-v1", categorical_action_encoding=True)
+    env = env.append_transform(get_env_transforms_from_module(both))
+    env.set_seed(0)
+    (data,) = Collector(env, both, frames_per_batch=80, total_frames=80)
+    batch = torch.cat([data[43:70], data[3:9]])
+    assert batch["is_init"].any() and not batch["is_init"][0]
+    acted = [Categorical(logits=batch[key]) for key in (("teacher", "logits"), "logits")]
+    loss = tm.PolicyDistillationLoss(student, teacher, reduction="none")
+    values = loss(batch.select(*loss.in_keys))["loss_distillation"]
+    torch.testing.assert_close(values, torch.distributions.kl_divergence(*acted))
+    # Without its own state it must not borrow the student's, which has the same shape.
+    with pytest.raises(KeyError, match="mid-episode"), set_recurrent_mode(True):
+        teacher(batch.exclude("teacher"))
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,7 @@ def test_a_teacher_without_memory_runs_in_a_collector_beside_a_student_with_memo
 
 KEYS = {"in_key": "observation", "out_key": "features"}
 MEMORIES = {
+    "ours": lambda width: tm.RecurrentModule(nn.LSTMCell(4, width), **KEYS),
     "stock": lambda width: GRUModule(4, width, **KEYS),
 }
 
