@@ -1,10 +1,108 @@
 """TensorDict modules that turn a network into a TorchRL policy."""
 
-from trl_modules._api import acting, learning, multi_agent
-from trl_modules._api import memory as _memory
-from trl_modules._api.acting import *  # noqa: F403
-from trl_modules._api.learning import *  # noqa: F403
-from trl_modules._api.memory import *  # noqa: F403
-from trl_modules._api.multi_agent import *  # noqa: F403
+from trl_modules._core.modes import set_value_checks
+from trl_modules.actors.deterministic import DeterministicActor
+from trl_modules.actors.gaussian_mlp import GaussianMLP
+from trl_modules.critics.centralized import CentralizedCritic
+from trl_modules.critics.ensemble import QEnsemble
+from trl_modules.critics.queries import predict_value, sample_q_values
+from trl_modules.distributions.eps_categorical import EpsCategorical
+from trl_modules.distributions.gumbel_softmax import GumbelSoftmax
+from trl_modules.distributions.multi_head_categorical import MultiHeadCategorical
+from trl_modules.distributions.per_agent import PerAgentDistribution
+from trl_modules.distributions.plackett_luce import PlackettLuce
+from trl_modules.distributions.scaled_beta import ScaledBeta
+from trl_modules.distributions.team import InvalidActionSpace
+from trl_modules.memory.burn_in import BurnIn
+from trl_modules.memory.context_prefix import ContextPrefix
+from trl_modules.memory.fork import fork
+from trl_modules.memory.minibatches import normalize_advantage, row_minibatches
+from trl_modules.memory.recurrent import RecurrentModule
+from trl_modules.memory.segment import SegmentModule
+from trl_modules.memory.transformer import TransformerMemoryModule
+from trl_modules.memory.window import WindowModule
+from trl_modules.networks.context import AttentionContext, MemoryTransformer
+from trl_modules.networks.gtrxl import GTrXL
+from trl_modules.noise.gaussian import GaussianNoiseModule
+from trl_modules.noise.ou import OUNoiseModule
+from trl_modules.objectives.cql import EnsembleCQLLoss
+from trl_modules.objectives.distillation import PolicyDistillationLoss
+from trl_modules.objectives.maddpg import MADDPGLoss
+from trl_modules.objectives.make_maddpg import MADDPGTeam, make_maddpg
+from trl_modules.plasticity.continual_backprop import ContinualBackprop
+from trl_modules.plasticity.metrics import (
+    approximate_rank,
+    dormant_fraction,
+    effective_rank,
+    plasticity_metrics,
+)
+from trl_modules.plasticity.recorder import FeatureRecorder
+from trl_modules.plasticity.redo import ReDo
+from trl_modules.schedules import ExponentialSchedule, LinearSchedule, apex_epsilons, step_schedules
+from trl_modules.selection.argmax import ArgmaxSelector
+from trl_modules.selection.eps_greedy import EpsGreedySelector
+from trl_modules.selection.gaussian import GaussianSelector
+from trl_modules.selection.hybrid import HybridSelector
+from trl_modules.selection.per_agent import PerAgentSelector
+from trl_modules.selection.per_env_setting import PerEnvSetting
+from trl_modules.selection.softmax import SoftmaxSelector
+from trl_modules.selection.subset import SubsetSelector
+from trl_modules.targets.target_network import TargetNetwork
+from trl_modules.targets.teacher import TeacherNetwork
 
-__all__ = [*acting.__all__, *_memory.__all__, *learning.__all__, *multi_agent.__all__]
+__all__ = [
+    "ArgmaxSelector",
+    "AttentionContext",
+    "BurnIn",
+    "CentralizedCritic",
+    "ContextPrefix",
+    "ContinualBackprop",
+    "DeterministicActor",
+    "EnsembleCQLLoss",
+    "EpsCategorical",
+    "EpsGreedySelector",
+    "ExponentialSchedule",
+    "FeatureRecorder",
+    "GTrXL",
+    "GaussianMLP",
+    "GaussianNoiseModule",
+    "GaussianSelector",
+    "GumbelSoftmax",
+    "HybridSelector",
+    "InvalidActionSpace",
+    "LinearSchedule",
+    "MADDPGLoss",
+    "MADDPGTeam",
+    "MemoryTransformer",
+    "MultiHeadCategorical",
+    "OUNoiseModule",
+    "PerAgentDistribution",
+    "PerAgentSelector",
+    "PerEnvSetting",
+    "PlackettLuce",
+    "PolicyDistillationLoss",
+    "QEnsemble",
+    "ReDo",
+    "RecurrentModule",
+    "ScaledBeta",
+    "SegmentModule",
+    "SoftmaxSelector",
+    "SubsetSelector",
+    "TargetNetwork",
+    "TeacherNetwork",
+    "TransformerMemoryModule",
+    "WindowModule",
+    "apex_epsilons",
+    "approximate_rank",
+    "dormant_fraction",
+    "effective_rank",
+    "fork",
+    "make_maddpg",
+    "normalize_advantage",
+    "plasticity_metrics",
+    "predict_value",
+    "row_minibatches",
+    "sample_q_values",
+    "set_value_checks",
+    "step_schedules",
+]
