@@ -38,6 +38,7 @@ from trl_modules.plasticity.metrics import (
 )
 from trl_modules.plasticity.recorder import FeatureRecorder
 from trl_modules.plasticity.redo import ReDo
+from trl_modules.registry.names import model_wrap, register_wrapper
 from trl_modules.schedules import ExponentialSchedule, LinearSchedule, apex_epsilons, step_schedules
 from trl_modules.selection.argmax import ArgmaxSelector
 from trl_modules.selection.eps_greedy import EpsGreedySelector
@@ -98,9 +99,11 @@ __all__ = [
     "effective_rank",
     "fork",
     "make_maddpg",
+    "model_wrap",
     "normalize_advantage",
     "plasticity_metrics",
     "predict_value",
+    "register_wrapper",
     "row_minibatches",
     "sample_q_values",
     "set_value_checks",

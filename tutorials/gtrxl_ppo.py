@@ -17,7 +17,7 @@ from torchrl.objectives.value import GAE
 
 import trl_modules as tm
 
-TASK, GOAL = "RepeatPreviousHard", 0.98
+TASK = "RepeatPreviousHard"
 WIDTH, HEADS, MEMORY_LEN = 64, 4, 80
 ENVS, STEPS, TEST_ENVS = 16, 96, 32  # episodes last 155 steps, so batches start in mid-episode
 
@@ -48,10 +48,10 @@ def make_memory(kind, inputs):
     return tm.TransformerMemoryModule(network, **keys)
 
 
-def train(run, kind, frames):
-    """Trains until the goal or for ``frames``. Returns the last greedy return, and the actor."""
+def train(run, kind):
+    """Returns the last greedy return, and the actor."""
     args = run.args
-    run.begin(kind, frames)
+    run.begin(kind)
     inputs, actions = task_sizes(TASK)
     memory = make_memory(kind, inputs)
     actor = ProbabilisticTensorDictSequential(
@@ -72,18 +72,17 @@ def train(run, kind, frames):
     # Each row gets the steps before it as context, so that every new step can be trained.
     prefix = tm.ContextPrefix(MEMORY_LEN)
     collector = Collector(env, actor, frames_per_batch=ENVS * STEPS, postproc=prefix)
-    for count, data in enumerate(collector, 1):
+    for data in collector:
         with torch.no_grad(), set_recurrent_mode(True):
             advantage(data)
         # The prefix is masked: leave it out of the statistics and of the count of frames.
         tm.normalize_advantage(data)
         ppo_update(loss, optimizer, data)  # its minibatches are whole rows
         run.advance(int(data["collector", "mask"].sum()))
-        if count % 4 == 0 or run.frames >= frames:
-            score = greedy_returns(test_env, evaluator).mean().item()
-            run.log(greedy_return=score)
-            if score >= GOAL or run.frames >= frames:
-                break
+        score = greedy_returns(test_env, evaluator).mean().item()
+        run.log(greedy_return=score)
+        if run.frames >= args.frames:
+            break
     collector.shutdown()
     return score, evaluator
 
@@ -99,13 +98,12 @@ def draw_attention(axes, actor, args):
 
 
 def main(argv=None):
-    parser = make_parser(__doc__, frames=200_000)
+    parser = make_parser(__doc__, frames=46_080)
     parser.add_argument("--window", action="store_true", help="use a WindowModule, not a GTrXL")
     args = parser.parse_args(argv)
     run = Run("gtrxl_ppo", args)
-    score, actor = train(run, "window" if args.window else "GTrXL", args.frames)
-    results = {"greedy_return": score, "frames": run.frames}
-    results["greedy_return_of_gru"], _ = train(run, "GRU", run.frames)
+    score, actor = train(run, "window" if args.window else "GTrXL")
+    results = {"greedy_return": score, "greedy_return_of_gru": train(run, "GRU")[0]}
     panel = None if args.window else lambda axes: draw_attention(axes, actor, args)
     return run.finish(results, f"PPO on {TASK}", levels={"maximum": 1.0}, extra_panel=panel)
 

@@ -56,7 +56,7 @@ def train(run, with_memory, frames):
     env = task_envs(TASK, ENVS, args.seed, args.device, policy)
     test_env = task_envs(TASK, TEST_ENVS, args.seed + 1000, args.device, policy)
     collector = Collector(env, policy, frames_per_batch=ENVS * STEPS)
-    for count, data in enumerate(collector, 1):
+    for data in collector:
         data["next", "reward"] *= REWARD_SCALE
         buffer.extend(data.exclude("embedding", "features", "action_value"))
         for _ in range(UPDATES_PER_BATCH):
@@ -65,11 +65,10 @@ def train(run, with_memory, frames):
             optimizer.step()
             target.step()
         run.advance(data.numel())
-        if count % 4 == 0 or run.frames >= frames:
-            score = greedy_returns(test_env, greedy).mean().item()
-            run.log(greedy_return=score)
-            if score >= GOAL or run.frames >= frames:
-                break
+        score = greedy_returns(test_env, greedy).mean().item()
+        run.log(greedy_return=score)
+        if score >= GOAL or run.frames >= frames:
+            break
     collector.shutdown()
     return score
 

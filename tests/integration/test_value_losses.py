@@ -55,7 +55,7 @@ def test_it_replaces_the_stock_module_after_a_q_value_actor(sequence, categorica
     spec, net = env.action_spec, nn.Linear(3, 5)
     nn.init.zeros_(net.weight)
     net.bias.data = torch.arange(5.0)
-    actor = QValueActor(net, in_keys=["observation"], spec=spec)
+    actor = QValueActor(net, in_keys=["observation"], spec=env.action_spec_unbatched)
     selector = tm.EpsGreedySelector(0.5, logits_key="action_value", spec=spec)
     action = collect(env, sequence(actor, selector), 600)["action"]
     assert_frequencies(action if categorical else action.argmax(-1), [0.1, 0.1, 0.1, 0.1, 0.6])

@@ -83,23 +83,40 @@ def test_steps_beyond_the_context_refresh_a_ring_memory(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.filterwarnings("error:.*too short")
-def test_in_a_prefetching_buffer_with_padded_slices(kind):
+@pytest.mark.parametrize("pad", [False, True])
+def test_with_a_prefetching_buffer(kind, pad):
+    actor, data = collected(kind)
+    options = {"traj_key": ("collector", "traj_ids"), "strict_length": not pad, "pad_output": pad}
+    burn_in = tm.BurnIn(actor[0], CONTEXT + 1)
+    buffer = TensorDictReplayBuffer(
+        storage=LazyTensorStorage(72, ndim=2),
+        sampler=SliceSampler(slice_len=8, **options),
+        transform=None if pad else burn_in,
+        batch_size=160,
+        prefetch=1,
+    )
+    buffer.extend(data[1:])
+    sample = (burn_in(buffer.sample()) if pad else buffer.sample()).reshape(20, 8)
+    mask, steps = sample[MASK], sample["step_count"][..., 0]
+    real = steps == steps[:, :1] + torch.arange(8)
+    assert real.all() != pad
+    assert torch.equal(mask, real & ((steps[:, :1] == 0) | (torch.arange(8) > CONTEXT)))
+    assert_close(train(actor[0], sample)["features"][mask], sample["features"][mask])
+    assert not buffer.state_dict()["_transforms"]
+
+
+@pytest.mark.parametrize("kind", ["gru", "gtrxl"])
+def test_a_buffer_that_overwrites_the_mask_is_noticed(kind):
     actor, data = collected(kind)
     options = {"traj_key": ("collector", "traj_ids"), "strict_length": False, "pad_output": True}
     buffer = TensorDictReplayBuffer(
         storage=LazyTensorStorage(72, ndim=2),
         sampler=SliceSampler(slice_len=8, **options),
         transform=tm.BurnIn(actor[0], CONTEXT + 1),
-        batch_size=160,
-        prefetch=1,
     )
     buffer.extend(data[1:])
-    sample = buffer.sample().reshape(20, 8)
-    mask, steps = sample[MASK], sample["step_count"][..., 0]
-    real = steps == steps[:, :1] + torch.arange(8)
-    assert torch.equal(mask, real & ((steps[:, :1] == 0) | (torch.arange(8) > CONTEXT)))
-    assert_close(train(actor[0], sample)["features"][mask], sample["features"][mask])
-    assert not buffer.state_dict()["_transforms"]
+    with pytest.warns(UserWarning, match=r"call burn_in\(buffer.sample\(\)\)"):
+        train(actor[0], buffer.sample(160))
 
 
 def test_agents_share_their_envs_mask():

@@ -13,7 +13,7 @@ from torchrl.envs import Transform
 from trl_modules._core.checks import check_int
 from trl_modules._core.keys import Key, check_key
 from trl_modules.memory.base import MemoryModule, memory_modules
-from trl_modules.memory.place import AS_STORED, with_mark
+from trl_modules.memory.place import AS_STORED, MASK_KEY, with_mark
 from trl_modules.memory.stretches import Stretches, joined_calls, since_start
 
 
@@ -26,7 +26,8 @@ class BurnIn(Transform):
     nothing to refresh, and the openings of episodes would never be trained.
 
     A window or a transformer needs ``steps`` of at least its context: ``window - 1`` or
-    ``memory_len``.
+    ``memory_len``. Where the ``SliceSampler`` pads, call it on each sample instead, since the
+    buffer would overwrite its mask: ``burn_in(buffer.sample())``.
 
     Args:
         module: a memory module, or a keyed module that contains some. Include the encoder in
@@ -53,7 +54,7 @@ class BurnIn(Transform):
     """
 
     def __init__(
-        self, module: TensorDictModuleBase, steps: int, *, mask_key: Key = ("collector", "mask")
+        self, module: TensorDictModuleBase, steps: int, *, mask_key: Key = MASK_KEY
     ) -> None:
         super().__init__()
         self.steps = check_int("steps", steps, minimum=0)

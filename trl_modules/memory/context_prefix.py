@@ -11,10 +11,8 @@ from tensordict import TensorDict, TensorDictBase
 
 from trl_modules._core.checks import check_int
 from trl_modules._core.keys import Key, parts
-from trl_modules.memory.place import AS_STORED, POSITION, find_place_keys, with_mark
+from trl_modules.memory.place import AS_STORED, MASK_KEY, POSITION, find_place_keys, with_mark
 from trl_modules.memory.stretches import continues
-
-MASK_KEY = ("collector", "mask")
 
 
 class ContextPrefix:
@@ -61,7 +59,7 @@ class ContextPrefix:
         prefix.set(MASK_KEY, torch.zeros_like(prefix.get(MASK_KEY)))
         for key in find_place_keys(prefix):
             prefix.set(key, with_mark(prefix.get(key), AS_STORED))
-        result = torch.cat([prefix, batch], time)
+        result: TensorDictBase = torch.cat([prefix, batch], time)
 
         if index is not None:
             del self._tails[index]

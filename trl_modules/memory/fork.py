@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -30,7 +30,7 @@ def fork(policy: M) -> M:
     return _fork(policy, {})
 
 
-def _fork(module: M, done: dict[int, M]) -> M:
+def _fork(module: Any, done: dict[int, Any]) -> Any:
     if id(module) in done:
         return done[id(module)]
     if not any(hasattr(type(child), "_with_own_memory") for child in module.modules()):
@@ -38,13 +38,13 @@ def _fork(module: M, done: dict[int, M]) -> M:
     twin = done[id(module)] = copy.copy(module)
     # A shallow copy shares the dicts of parameters and buffers, so `.to()` reaches both.
     twin.__dict__["_modules"] = type(module._modules)(
-        (name, child if child is None else _fork(child, done))  # type: ignore[arg-type]
+        (name, child if child is None else _fork(child, done))
         for name, child in module._modules.items()
     )
     # Containers may keep their children in further attributes, or cache slices of themselves.
     for name, value in module.__dict__.items():
         if isinstance(value, nn.Module) and name != "_modules":
-            twin.__dict__[name] = _fork(value, done)  # type: ignore[arg-type]
+            twin.__dict__[name] = _fork(value, done)
     if hasattr(type(twin), "_with_own_memory"):
-        twin._with_own_memory()  # type: ignore[operator]
+        twin._with_own_memory()
     return twin

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 
 from trl_modules._core.checks import check_int
 from trl_modules._core.keys import Key, read
+from trl_modules.memory.place import MASK_KEY
 
 
 def row_minibatches(batch: TensorDictBase, count: int) -> Iterator[TensorDictBase]:
@@ -34,7 +35,7 @@ def row_minibatches(batch: TensorDictBase, count: int) -> Iterator[TensorDictBas
 
 
 def normalize_advantage(
-    batch: TensorDictBase, *, key: Key = "advantage", mask_key: Key = ("collector", "mask")
+    batch: TensorDictBase, *, key: Key = "advantage", mask_key: Key = MASK_KEY
 ) -> TensorDictBase:
     """Give ``batch[key]`` mean 0 and standard deviation 1 over the steps that the mask keeps.
 

@@ -34,6 +34,9 @@ AS_STORED = 2
 #: Sequence mode wrote this place and its state, for data that the module never acted on.
 DERIVED = 4
 
+#: The steps that TorchRL's losses train on.
+MASK_KEY = ("collector", "mask")
+
 _SUFFIX = "_place"
 
 

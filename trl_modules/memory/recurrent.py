@@ -88,7 +88,7 @@ class RecurrentModule(MemoryModule):
         )
         self.cell = cell
         self._adapter = adapter
-        self._features = (cell.input_size,) if adapter.feature_ndim else None
+        self._features: Any = (cell.input_size,) if adapter.feature_ndim else None
         self._initial_names = [f"initial_state_{index}" for index in range(len(initial))]
         for name, state in zip(self._initial_names, initial, strict=True):
             if isinstance(state, nn.Parameter):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,9 +18,11 @@ from trl_modules._core.modes import in_vmap
 from trl_modules.memory.across_vmap import anywhere
 from trl_modules.memory.carry import Carry
 from trl_modules.memory.place import (
+    AS_STORED,
     DERIVED,
     EPISODE,
     MARKS,
+    MASK_KEY,
     OWN_OUTPUT,
     OWNER,
     POSITION,
@@ -124,6 +127,7 @@ class Stretches:
         if place is not None and not from_initial:
             self.position, self.marks = place[..., POSITION], place[..., MARKS]
             carry.check_place(place, is_init)
+            self._check_mask(tensordict)
             if not has_state and anywhere(self.start & (self.position > 0)):
                 raise KeyError(self._lacks(carry.state_key))
         else:
@@ -177,6 +181,19 @@ class Stretches:
         if self.handover is not None:
             self.handover["done"] = done[:, -1:]
         return before
+
+    def _check_mask(self, tensordict: TensorDictBase) -> None:
+        """Warn if the loss would train on steps that were set aside as context."""
+        mask = tensordict.get(MASK_KEY, None)
+        if mask is None or mask.shape != tensordict.batch_size:
+            return
+        if anywhere(self.flags(MASK_KEY, mask) & ((self.marks & AS_STORED) != 0)):
+            warnings.warn(
+                f"{MASK_KEY!r} is True at burn-in steps, so a loss that reads it trains on them. "
+                "With a SliceSampler that pads, a TensorDictReplayBuffer writes its own mask after "
+                "its transforms. Take BurnIn out of the buffer, and call burn_in(buffer.sample()).",
+                stacklevel=2,
+            )
 
     def _check_hand_built(
         self, tensordict: TensorDictBase, is_init: Tensor, has_state: bool, needs_place: bool

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import CompositeDistribution, TensorDictModuleBase
+from tensordict.nn import CompositeDistribution, TensorDictModuleBase, TensorDictSequential
 from torch import Tensor
 from torch.distributions import Categorical, Distribution, Independent, Normal, kl_divergence
 from torchrl.modules import TanhNormal
@@ -58,6 +58,8 @@ class PolicyDistillationLoss(LossModule):
     ) -> None:
         super().__init__()
         check_actor("student", student)
+        if isinstance(teacher, TensorDictSequential) and len(teacher) == 1:  # from model_wrap
+            teacher = teacher[0] if isinstance(teacher[0], TeacherNetwork) else teacher
         check_actor("teacher", teacher.module if isinstance(teacher, TeacherNetwork) else teacher)
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f"Unknown reduction {reduction!r}. Use 'mean', 'sum' or 'none'.")

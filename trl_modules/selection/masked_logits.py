@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_modules._core.checks import check_int, first_row
-from trl_modules._core.keys import Key, check_key, read, sibling
+from trl_modules._core.keys import Key, check_key, parts, read, sibling
 from trl_modules._core.modes import values_readable
 from trl_modules.distributions.logits import as_mask
 
@@ -35,7 +35,7 @@ class MaskedLogits:
         self, tensordict: TensorDictBase, reader: object
     ) -> tuple[Tensor, Tensor | None, tuple[int, ...] | None]:
         """The concatenated logits, their bool mask, and the heads' widths if keys are listed."""
-        logits, widths = _read_joined(tensordict, self.logits_keys, reader, "logits_key")
+        logits, widths = read_joined(tensordict, self.logits_keys, reader, "logits_key")
         if self.listed and widths is None:
             widths = tuple(logits.shape[-1:])
         if logits.ndim <= tensordict.ndim or not logits.shape[-1] or not logits.is_floating_point():
@@ -47,7 +47,7 @@ class MaskedLogits:
             if self._unused_mask is not None and values_readable():
                 self._warn_of_unused_mask(tensordict, reader)
             return logits, None, widths
-        mask, mask_widths = _read_joined(tensordict, self.mask_keys, reader, "action_mask_key")
+        mask, mask_widths = read_joined(tensordict, self.mask_keys, reader, "action_mask_key")
         if mask.shape != logits.shape or (widths and mask_widths and widths != mask_widths):
             raise ValueError(
                 f"The mask {_name(self.mask_keys)} has shape {_shape(mask, mask_widths)}, but "
@@ -107,11 +107,20 @@ def _key_list(argument: str, keys: Key | list[Key]) -> list[Key]:
     return [check_key(argument, keys)]
 
 
-def _read_joined(
+def read_joined(
     tensordict: TensorDictBase, keys: Sequence[Key], reader: object, argument: str
 ) -> tuple[Tensor, tuple[int, ...] | None]:
+    """The entries concatenated, and the width of each if they are heads.
+
+    A single key may name a group that lists the heads, as ``"0"``, ``"1"`` and so on.
+    """
     if len(keys) == 1:
-        return read(tensordict, keys[0], reader, argument), None
+        value = tensordict.get(keys[0], None)
+        if isinstance(value, Tensor):
+            return value, None
+        if not is_listing(value):
+            return read(tensordict, keys[0], reader, argument), None
+        keys = [(*parts(keys[0]), str(head)) for head in range(len(value.keys()))]
     heads = [read(tensordict, key, reader, argument) for key in keys]
     if any(not head.ndim or head.shape[:-1] != heads[0].shape[:-1] for head in heads):
         raise ValueError(
@@ -119,6 +128,12 @@ def _read_joined(
             "Heads may differ only in their last dimension."
         )
     return torch.cat(heads, -1), tuple(head.shape[-1] for head in heads)
+
+
+def is_listing(value: Any) -> bool:
+    """Whether ``value`` is a group whose entries are ``"0"``, ``"1"`` and so on."""
+    names = set(value.keys()) if isinstance(value, TensorDictBase) else set()
+    return bool(names) and names == set(map(str, range(len(names))))
 
 
 def _name(keys: Sequence[Key]) -> str:

@@ -158,8 +158,8 @@ class TargetNetwork(nn.Module):
                 move(*tensors, tau)
             for (mine, name), (masters, key) in self._rounded:
                 mine[name].copy_(masters[key])
-        for mine, theirs in self._schedules:
-            mine.load_state_dict(theirs.state_dict())
+        for schedule, original in self._schedules:
+            schedule.load_state_dict(original.state_dict())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # A cast must not round the masters, and it changes which tensors need one.

@@ -1,0 +1,113 @@
+"""Finding what a selector reads in what a model wrote."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+
+from trl_modules._core.keys import Key, parts
+from trl_modules.distributions.logits import as_mask
+from trl_modules.selection.masked_logits import is_listing, read_joined
+
+#: Where the joint mask goes. Under ``"action_mask"`` it would linger into the env's next step.
+ALLOWED = "allowed"
+
+# For each quantity, the paths at which a model may give it, by preference. "" is the whole result.
+_PATHS = {
+    "logits": "logit/action_type logit logits action_value action_type ",
+    "loc": "logit/action_args/mu logit/mu logit/0 action_args/mu mu loc 0 ",
+    "scale": "logit/action_args/sigma logit/sigma logit/1 action_args/sigma sigma scale 1",
+    "action_args": "action_args logit/action_args",
+    "action": "action action_args ",
+    "action_mask": "action_mask",
+}
+_PLACES = {
+    name: [tuple(filter(None, path.split("/"))) for path in paths.split(" ")]
+    for name, paths in _PATHS.items()
+}
+
+
+class Unpack(TensorDictModuleBase):
+    """Copies quantities from a model's result to the keys that the next stage reads.
+
+    Args:
+        written: the ``out_keys`` of the stages before it.
+        wanted: the key for each quantity. One that is in ``written`` stays as it is.
+        mask_key: with logits, also write `ALLOWED`: where both the model's mask and this entry
+            of the data allow an action. Either may be absent.
+    """
+
+    def __init__(
+        self, written: Sequence[Key], wanted: Mapping[str, Any], mask_key: Key | None = None
+    ) -> None:
+        super().__init__()
+        logits = wanted.get("logits", [])
+        self._logits_keys = logits if isinstance(logits, list) else [logits]
+        self._wanted = {
+            name: key
+            for name, key in wanted.items()
+            if not isinstance(key, list) and key not in written
+        }
+        self._mask_key = mask_key
+        firsts = {place[0] for places in _PLACES.values() for place in places if place}
+        named = [key for key in written if parts(key)[0] in firsts]
+        # A model's result is one entry, or several with known names.
+        self._whole = written[0] if len(written) == 1 and not named else None
+        self._sources = list(written) if self._whole else named
+        if self._wanted and not self._sources:
+            raise ValueError(self._lacks(next(iter(self._wanted)), written))
+        given = [key for key in self._logits_keys if key not in self._wanted.values()]
+        self.in_keys = list(dict.fromkeys([*self._sources, *given, *filter(None, [mask_key])]))
+        self.out_keys = [*self._wanted.values(), *([ALLOWED] if self._logits_keys else [])]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        result = tensordict[self._whole] if self._whole else tensordict.select(*self._sources)
+        for name, key in self._wanted.items():
+            value = _find(result, name)
+            if value is None:
+                found = "a tensor" if isinstance(result, Tensor) else list(result.keys(True, True))
+                raise KeyError(self._lacks(name, found))
+            tensordict.set(key, value)
+        if self._logits_keys:
+            tensordict.set(ALLOWED, self._allowed(tensordict, result))
+        return tensordict
+
+    def _allowed(self, tensordict: TensorDictBase, result: Any) -> Tensor:
+        logits, _ = read_joined(tensordict, self._logits_keys, self, "logits_key")
+        allowed = torch.ones_like(logits, dtype=torch.bool)
+        for data, key in ((result, "action_mask"), (tensordict, self._mask_key)):
+            if key is None or isinstance(data, Tensor):
+                continue
+            if key == "action_mask" and data.get(key, None) is None:
+                continue
+            mask, _ = read_joined(data, [key], self, "action_mask_key")
+            if mask.shape != logits.shape:
+                raise ValueError(
+                    f"The mask {key!r} has shape {tuple(mask.shape)}, but the logits have shape "
+                    f"{tuple(logits.shape)}. Give one mask entry per logit."
+                )
+            allowed = allowed & as_mask(mask)
+        return allowed
+
+    @staticmethod
+    def _lacks(name: str, found: object) -> str:
+        places = ", ".join(repr("/".join(place)) for place in _PLACES[name] if place)
+        return (
+            f"This wrapper needs the model's {name}, but the model gives {found}. Return it under "
+            f"one of {places}, or pass the wrapper the key of an entry that the model writes."
+        )
+
+
+def _find(result: Any, name: str) -> Any:
+    for place in _PLACES[name]:
+        value = result
+        for step in place:
+            value = value.get(step, None) if isinstance(value, TensorDictBase) else None
+        if isinstance(value, Tensor) or (name == "logits" and is_listing(value)):
+            return value
+    return None
