@@ -82,8 +82,10 @@ class Run:
     A run has one or more labelled curves. Call `begin` for each, then `advance` and `log`.
     """
 
-    def __init__(self, name: str, args: argparse.Namespace, unit: str = "frames") -> None:
-        self.name, self.args, self.unit = name, args, unit
+    def __init__(
+        self, name: str, args: argparse.Namespace, unit: str = "frames", show_bar: bool = True
+    ) -> None:
+        self.name, self.args, self.unit, self.show_bar = name, args, unit, show_bar
         self.rows: list[dict[str, float | str]] = []
         self.label = name
         self.frames = 0
@@ -98,9 +100,9 @@ class Run:
         """Starts a curve and its progress bar. Seeds torch again, so that curves start alike."""
         self._close_bar()
         self.label, self.frames = label, frames
-        self._bar = tqdm(
-            total=total or self.args.frames, initial=frames, desc=label, unit=f" {self.unit}"
-        )
+        if self.show_bar:
+            total = total or self.args.frames
+            self._bar = tqdm(total=total, initial=frames, desc=label, unit=f" {self.unit}")
         torch.manual_seed(self.args.seed)
 
     def advance(self, frames: int) -> None:

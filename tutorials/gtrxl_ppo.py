@@ -10,6 +10,7 @@ from tensordict.nn import (
     TensorDictSequential,
 )
 from torch import nn
+from torch.optim.lr_scheduler import LinearLR
 from torchrl.collectors import Collector
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import ClipPPOLoss
@@ -64,7 +65,9 @@ def train(run, kind):
     ).to(args.device)
     advantage = GAE(gamma=0.5, lmbda=0.95, value_network=TensorDictSequential(memory, value_head))
     loss = ClipPPOLoss(actor, value_head, entropy_coeff=0.01)
-    optimizer = torch.optim.Adam(loss.parameters(), lr=3e-3, fused=True)
+    optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3, fused=True)
+    # Once the answers are right, normalised advantages are only noise: end with small steps.
+    cooling = LinearLR(optimizer, 1.0, 0.0, total_iters=args.frames // (ENVS * STEPS))
 
     env = task_envs(TASK, ENVS, args.seed, args.device, actor)
     test_env = task_envs(TASK, TEST_ENVS, args.seed + 1000, args.device, actor)
@@ -78,6 +81,7 @@ def train(run, kind):
         # The prefix is masked: leave it out of the statistics and of the count of frames.
         tm.normalize_advantage(data)
         ppo_update(loss, optimizer, data)  # its minibatches are whole rows
+        cooling.step()
         run.advance(int(data["collector", "mask"].sum()))
         score = greedy_returns(test_env, evaluator).mean().item()
         run.log(greedy_return=score)
@@ -98,7 +102,7 @@ def draw_attention(axes, actor, args):
 
 
 def main(argv=None):
-    parser = make_parser(__doc__, frames=46_080)
+    parser = make_parser(__doc__, frames=61_440)
     parser.add_argument("--window", action="store_true", help="use a WindowModule, not a GTrXL")
     args = parser.parse_args(argv)
     run = Run("gtrxl_ppo", args)

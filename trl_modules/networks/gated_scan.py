@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trl_modules.networks.products import linear
+
 #: The same layer in differentiable operations. It takes and returns what the fused layer does.
 Plain = Callable[..., tuple[Tensor, ...]]
 
@@ -37,13 +39,22 @@ def _own_copy(gradient: Tensor | None, like: Tensor) -> Tensor:
     return gradient.clone(memory_format=torch.contiguous_format)
 
 
+def _weight_gradient(grad_z: Tensor, x: Tensor) -> Tensor:
+    """``grad_z.T @ x``. This order transposes the smaller of the two."""
+    return linear(x.T, grad_z.T).T
+
+
 def _backward_with_graph(ctx: Any, inputs: Sequence[Tensor], *grads: Tensor | None) -> tuple:
-    """For second derivatives: run the layer again under autograd, and differentiate that."""
-    pairs = [pair for pair in zip(ctx.plain(*inputs), grads, strict=True) if pair[1] is not None]
+    """The slow way, for rare gradients: run the layer again under autograd."""
+    with torch.enable_grad():
+        # Aliases, so that an input that was computed from another is not counted twice.
+        inputs = [tensor.view_as(tensor) for tensor in inputs]
+        results = ctx.plain(*inputs)
+    pairs = [pair for pair in zip(results, grads, strict=True) if pair[1] is not None]
     needed = ctx.needs_input_grad[2:]
     wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
     outputs, seeds = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(outputs, wanted, seeds, create_graph=True))
+    found = iter(torch.autograd.grad(outputs, wanted, seeds, create_graph=torch.is_grad_enabled()))
     return None, None, *(next(found) if need else None for need in needed)
 
 
@@ -56,7 +67,7 @@ class PackedLSTM(torch.autograd.Function):
         width = h0.shape[1]
         # tanh(a) = 2 sigmoid(2a) - 1, so one sigmoid serves all four gates.
         scale = x.new_tensor([1, 1, 2, 1]).repeat_interleave(width)
-        gates = torch.addmm((b_ih + b_hh) * scale, x, w_ih.T * scale)
+        gates = linear(x, w_ih * scale[:, None], (b_ih + b_hh) * scale)
         recurrent = (w_hh.T * scale).contiguous()
         hidden, cell, squashed = (x.new_empty(len(x), width) for _ in range(3))
         h, c = h0, c0
@@ -104,11 +115,42 @@ class PackedLSTM(torch.autograd.Function):
             _head(dh_before, sizes[t]).addmm_(dz, w_hh)
 
         need_x, _, _, need_w_ih, need_w_hh, _, _ = ctx.needs_input_grad[2:]
-        grad_x = grad_z @ w_ih if need_x else None
-        grad_w_ih = grad_z.T @ x if need_w_ih else None
-        grad_w_hh = grad_z.T @ previous_steps(h0, hidden, sizes) if need_w_hh else None
+        grad_x = linear(grad_z, w_ih.T) if need_x else None
+        grad_w_ih = _weight_gradient(grad_z, x) if need_w_ih else None
+        before = previous_steps(h0, hidden, sizes)
+        grad_w_hh = _weight_gradient(grad_z, before) if need_w_hh else None
         grad_b = grad_z.sum(0)
         return None, None, grad_x, grad_h0, grad_c0, grad_w_ih, grad_w_hh, grad_b, grad_b.clone()
+
+
+class CellStates(torch.autograd.Function):
+    """``(h, plain, x, h0, c0, w_ih, w_hh, b_ih, b_hh) -> c``, for stretches of equal length.
+
+    It recovers what PyTorch's fused LSTM keeps to itself: with ``h`` known, the gates of all
+    steps are one product. ``c`` is stored and rarely differentiated, so its gradient is slow.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, plain: Plain, *inputs: Tensor) -> Tensor:
+        x, h0, c0, w_ih, w_hh, b_ih, b_hh = inputs
+        rows, width = h0.shape
+        both = x.new_empty(len(x), x.shape[1] + width)
+        both[:, :-width], both[:rows, -width:], both[rows:, -width:] = x, h0, hidden[:-rows]
+        # tanh(a) = 2 sigmoid(2a) - 1, so one sigmoid serves the three gates.
+        scale = x.new_tensor([1, 1, 2]).repeat_interleave(width)
+        weight = torch.cat([w_ih, w_hh], 1)[: 3 * width] * scale[:, None]
+        gates = linear(both, weight, (b_ih + b_hh)[: 3 * width] * scale).sigmoid_()
+        i, f, g = gates.split(width, 1)
+        cell, c = torch.addcmul(i, i, g, value=-2).neg_(), c0
+        for new_c, forget in zip(cell.split(rows), f.split(rows), strict=True):
+            c = new_c.addcmul_(forget, c)
+        ctx.plain = plain
+        ctx.save_for_backward(*inputs)
+        return cell
+
+    @staticmethod
+    def backward(ctx: Any, grad_c: Tensor) -> tuple:
+        return _backward_with_graph(ctx, ctx.saved_tensors, None, grad_c)
 
 
 class PackedGRU(torch.autograd.Function):
@@ -120,10 +162,9 @@ class PackedGRU(torch.autograd.Function):
         width = h0.shape[1]
         two = 2 * width
         # The columns hold r, u and W_hn h + b_hn: all that the recurrent product adds to.
-        gates = x.new_empty(len(x), 3 * width)
-        torch.addmm(b_ih[:two] + b_hh[:two], x, w_ih[:two].T, out=gates[:, :two])
+        gates = linear(x, w_ih, torch.cat([b_ih[:two] + b_hh[:two], b_ih[two:]]))
+        candidate = gates[:, two:].clone(memory_format=torch.contiguous_format)
         gates[:, two:] = b_hh[two:]
-        candidate = torch.addmm(b_ih[two:], x, w_ih[two:].T)
         recurrent = w_hh.T.contiguous()
         hidden = x.new_empty(len(x), width)
         h = h0
@@ -168,10 +209,10 @@ class PackedGRU(torch.autograd.Function):
             dh_before.addcmul_(dh, update).addmm_(dz, w_hh)
 
         need_x, _, need_w_ih, need_w_hh, _, _ = ctx.needs_input_grad[2:]
-        grad_w_hh = grad_z.T @ before if need_w_hh else None
+        grad_w_hh = _weight_gradient(grad_z, before) if need_w_hh else None
         grad_b_hh = grad_z.sum(0)
         # The input reaches the candidate without passing the reset gate.
         torch.mul(h_to_n, grad_h, out=dz_n)
-        grad_x = grad_z @ w_ih if need_x else None
-        grad_w_ih = grad_z.T @ x if need_w_ih else None
+        grad_x = linear(grad_z, w_ih.T) if need_x else None
+        grad_w_ih = _weight_gradient(grad_z, x) if need_w_ih else None
         return None, None, grad_x, grad_h0, grad_w_ih, grad_w_hh, grad_z.sum(0), grad_b_hh

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from trl_modules.networks.gated_scan import PackedGRU, PackedLSTM, previous_steps
+from trl_modules.networks import products
+from trl_modules.networks.gated_scan import CellStates, PackedGRU, PackedLSTM, previous_steps
 
 #: ``(t, x, states) -> (y, states)``
 Step = Callable[[int, Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]]
@@ -45,15 +46,21 @@ class Layer(NamedTuple):
         mode, w_ih, w_hh, b_ih, b_hh, projection = self
         if projection is not None:
             return self.plain_step(x, state)
+        if x.shape[0] >= 64 and products.is_large(x, w_ih):
+            if mode != "LSTM":
+                return self.plain_step(x, state, products.linear)
+            return [tensor[0] for tensor in self._fused_lstm(x.unsqueeze(0), state)[1:]]
         if mode == "LSTM":
             return list(torch.lstm_cell(x, tuple(state), w_ih, w_hh, b_ih, b_hh))
         kernel = torch.gru_cell if mode == "GRU" else getattr(torch, f"{mode.lower()}_cell")
         return [kernel(x, state[0], w_ih, w_hh, b_ih, b_hh)]
 
-    def plain_step(self, x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+    def plain_step(
+        self, x: Tensor, state: Sequence[Tensor], linear: Callable[..., Tensor] = F.linear
+    ) -> list[Tensor]:
         """One step, in operations that ``vmap`` knows."""
-        from_x = F.linear(x, self.w_ih, self.b_ih)
-        from_h = F.linear(state[0], self.w_hh, self.b_hh)
+        from_x = linear(x, self.w_ih, self.b_ih)
+        from_h = linear(state[0], self.w_hh, self.b_hh)
         if self.mode == "LSTM":
             i, f, g, o = (from_x + from_h).chunk(4, -1)
             c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
@@ -92,8 +99,25 @@ class Layer(NamedTuple):
 
         zeros = x.new_zeros(len(self.w_ih))
         biases = (zeros, zeros) if self.b_ih is None else (self.b_ih, self.b_hh)
+        weights = [self.w_ih, self.w_hh, *biases]
+        if mode == "LSTM" and sizes[0] == sizes[-1] and self._fused_pays(x):
+            h = self._fused_lstm(x.unflatten(0, (len(sizes), -1)), state)[0].flatten(0, 1)
+            return [h, CellStates.apply(h.detach(), plain, x, *state, *weights)]
         function = PackedLSTM if mode == "LSTM" else PackedGRU
-        return list(function.apply(sizes, plain, x, *state, self.w_ih, self.w_hh, *biases))
+        return list(function.apply(sizes, plain, x, *state, *weights))
+
+    def _fused_lstm(self, x: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """PyTorch's kernel on ``[T, rows, features]``: every ``h``, and the last ``h`` and ``c``."""
+        weights = [weight for weight in self[1:5] if weight is not None]
+        first = [tensor.unsqueeze(0).contiguous() for tensor in state]
+        options = (self.b_ih is not None, 1, 0.0, torch.is_grad_enabled(), False, False)
+        return torch.lstm(x, first, weights, *options)
+
+    def _fused_pays(self, x: Tensor) -> bool:
+        """Whether oneDNN's backward pass saves more than it costs to recover the cell states."""
+        trains = torch.is_grad_enabled() and self.w_hh.requires_grad
+        with torch.no_grad():
+            return trains and products.is_large(x, self.w_ih)
 
     def run_fused(self, x: Tensor, state: Sequence[Tensor], sizes: list[int]) -> list[Tensor]:
         """`run`, by PyTorch's kernel for packed sequences (cuDNN on a GPU)."""
