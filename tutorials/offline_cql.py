@@ -22,7 +22,7 @@ from torchrl.objectives import SoftUpdate
 import trl_modules as tm
 
 GAMMA, REWARD_SCALE = 0.98, 0.1
-BATCH_SIZE, EVALUATE_EVERY, TEST_ENVS = 256, 500, 100
+BATCH_SIZE, EVALUATE_EVERY, TEST_ENVS = 128, 500, 100
 WEIGHTS = {"CQL": 0.5, "no penalty": 0.0}
 KEYS = ["observation", "action", *(("next", k) for k in ("observation", "reward", "done"))]
 
@@ -41,7 +41,7 @@ def collect_dataset(args):
     env = gym_envs("Pendulum-v1", args.episodes, args.seed)
     policy = TensorDictSequential(
         TensorDictModule(weak_controller, in_keys=["observation"], out_keys=["action"]),
-        tm.GaussianNoiseModule(0.2, spec=env.action_spec),
+        tm.GaussianNoiseModule(0.5, spec=env.action_spec),
     )
     data = env.rollout(200, policy, break_when_any_done=False)
     score = data["next", "reward"].sum(1).mean().item()

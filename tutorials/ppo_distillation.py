@@ -12,6 +12,7 @@ import torch
 from common import Run, greedy_returns, gym_envs, make_parser, positive
 from ppo import ppo_update
 from tensordict.nn import ProbabilisticTensorDictSequential
+from torch.optim.lr_scheduler import LinearLR
 from torchrl.collectors import Collector
 from torchrl.envs import DoubleToFloat, EnvBase
 from torchrl.modules import MLP, ValueOperator
@@ -61,7 +62,9 @@ def train_teacher(run: Run, test_env: EnvBase) -> ProbabilisticTensorDictSequent
         run.advance(len(data))
         score = greedy_returns(test_env, policy).mean()
         run.log(greedy_return=score, **tm.plasticity_metrics(policy, data, prefix="actor"))
-        if score >= GOAL or run.frames >= args.frames:
+        # One good test can be luck.
+        steady = min(row["greedy_return"] for row in run.rows[-3:]) >= GOAL
+        if steady or run.frames >= args.frames:
             break
     collector.shutdown()
     return policy
@@ -75,6 +78,7 @@ def distil(
     student = make_policy(args, (8,))
     loss = tm.PolicyDistillationLoss(student, tm.TeacherNetwork(teacher))
     optimizer = torch.optim.Adam(student.parameters(), lr=1e-2)
+    cooling = LinearLR(optimizer, 1.0, 0.0, total_iters=args.student_frames / FRAMES_PER_BATCH)
     collector = Collector(
         make_env(args, args.seed),
         student,
@@ -84,6 +88,7 @@ def distil(
     for batch in collector:
         data = batch.reshape(-1)
         ppo_update(loss, optimizer, data, epochs=8, minibatches=8)  # plain minibatch descent
+        cooling.step()
         run.advance(len(data))
         kl = loss(data)["loss_distillation"].detach()
         run.log(greedy_return=greedy_returns(test_env, student).mean(), kl_to_teacher=kl)
@@ -95,7 +100,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     parser = make_parser(__doc__, frames=200_000)
     parser.add_argument("--continual-backprop", action="store_true", help="on the PPO actor")
     parser.add_argument(
-        "--student-frames", type=positive, default=8 * FRAMES_PER_BATCH, help="frames to distil on"
+        "--student-frames", type=positive, default=24 * FRAMES_PER_BATCH, help="frames to distil on"
     )
     args = parser.parse_args(argv)
     run = Run("ppo_distillation", args)

@@ -16,7 +16,7 @@ KEYS = {"logits_key": "action_value", "action_mask_key": "action_mask"}
 
 
 def selectors(frames):
-    fading = frames // 2
+    fading = frames / 2
     return {
         "epsilon-greedy": tm.EpsGreedySelector(tm.LinearSchedule(1.0, 0.05, fading), **KEYS),
         "Ape-X ladder": tm.EpsGreedySelector(tm.apex_epsilons(ENVS), **KEYS),

@@ -35,7 +35,7 @@ def main(argv=None):
     target_critics = tm.TargetNetwork(critics, tau=0.02)
 
     # Exploration is a stage after the actor, so the actor itself stays deterministic.
-    sigma = tm.LinearSchedule(1.0, 0.2, args.frames // 2)
+    sigma = tm.LinearSchedule(1.0, 0.2, args.frames / 2)
     if args.noise == "gaussian":
         noise = tm.GaussianNoiseModule(sigma, spec=spec)
     else:

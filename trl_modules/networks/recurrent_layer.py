@@ -107,7 +107,7 @@ class Layer(NamedTuple):
         return list(function.apply(sizes, plain, x, *state, *weights))
 
     def _fused_lstm(self, x: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """PyTorch's kernel on ``[T, rows, features]``: every ``h``, and the last ``h`` and ``c``."""
+        """PyTorch's kernel on ``[T, rows, features]``: all ``h``, and the last ``h`` and ``c``."""
         weights = [weight for weight in self[1:5] if weight is not None]
         first = [tensor.unsqueeze(0).contiguous() for tensor in state]
         options = (self.b_ih is not None, 1, 0.0, torch.is_grad_enabled(), False, False)

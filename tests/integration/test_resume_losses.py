@@ -74,8 +74,8 @@ def test_a_new_process_reaches_the_same_state_as_the_unbroken_run(tmp_path):
     replaced = train(parts, 7)
     assert replaced["continuous"] and replaced["distillation"]
     save(parts, tmp_path / "unbroken.pt")
-    command = [sys.executable, "-m", "tests.test_resume_learning", str(tmp_path)]
-    subprocess.run(command, check=True, cwd=Path(__file__).parent.parent)
+    command = [sys.executable, "-m", "tests.integration.test_resume_losses", str(tmp_path)]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
     ends = [
         torch.load(tmp_path / f"{name}.pt", weights_only=True) for name in ("resumed", "unbroken")
     ]
