@@ -13,7 +13,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.data import Binary, Categorical, Composite, Unbounded
-from torchrl.envs import DTypeCastTransform, EnvBase, GymWrapper
+from torchrl.envs import EnvBase, GymWrapper, TensorDictPrimer
 from torchrl.modules import MLP, EGreedyModule, QValueModule, TransformerModule
 
 import trl_modules as tm
@@ -58,18 +58,11 @@ class TensorEnv(EnvBase):
 
 def cartpole(count, device):
     """Episodes end by 64 steps, which the stock transformer cannot pass. Both actions are legal."""
-
-    def make():
-        env = gym.make("CartPole-v1", max_episode_steps=EPISODE)
-        space = gym.spaces.Dict(observation=env.observation_space, mask=gym.spaces.MultiBinary(2))
-        legal = torch.ones(2, dtype=torch.int8).numpy()
-        return gym.wrappers.TransformObservation(
-            env, lambda observation: {"observation": observation, "mask": legal}, space
-        )
-
+    make = partial(gym.make, "CartPole-v1", max_episode_steps=EPISODE)
     envs = gym.vector.SyncVectorEnv([make] * count, autoreset_mode="SameStep")
     env = GymWrapper(envs, categorical_action_encoding=True, device=device)
-    return env.append_transform(DTypeCastTransform(torch.int8, torch.bool, in_keys=["mask"]))
+    mask = Composite(mask=Binary(2, (count, 2), dtype=torch.bool), shape=[count])
+    return env.append_transform(TensorDictPrimer(mask, default_value=1.0))
 
 
 def cores(kind, device):

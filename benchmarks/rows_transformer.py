@@ -51,7 +51,7 @@ def contest(memory_len, make_peer, device):
     module = make_module(memory_len, device)
     data, inputs = filled(module, device)
     bare = bare_step(module.transformer, module, data["x"])
-    peer, check_peer = make_peer(module, inputs)
+    peer, check_peer = make_peer(module, data.copy(), inputs)
 
     def ours():
         return module(data)["y"]  # the latest step may be repeated
@@ -64,7 +64,7 @@ def contest(memory_len, make_peer, device):
     return Contest(ours, peer, bare, check)
 
 
-def stock(module, inputs):
+def stock(module, _, inputs):
     """TorchRL's transformer of the same sizes, with as many steps in its key-value cache."""
     rows, steps, _ = inputs.shape
     options = {"num_heads": HEADS, "max_seq_len": steps, "device": inputs.device}
@@ -87,12 +87,15 @@ def stock(module, inputs):
     return work, check
 
 
-def recomputing(module, inputs):
+def recomputing(module, data, inputs):
     """The same GTrXL, projecting the whole memory to keys and values at every step."""
-    network = copy.deepcopy(module.transformer)
-    for layer in network.layers:
+    twin = copy.deepcopy(module)
+    for layer in twin.transformer.layers:
         layer.attention.folds = lambda queries, slots: False
-    work = bare_step(network, module, inputs[:, -1])
+
+    def work():
+        return twin(data)["y"]
+
     return work, lambda expected: torch.testing.assert_close(work(), expected, rtol=1e-4, atol=1e-4)
 
 

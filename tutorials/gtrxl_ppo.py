@@ -19,6 +19,7 @@ from torchrl.objectives.value import GAE
 import trl_modules as tm
 
 TASK = "RepeatPreviousHard"
+REWARD_SCALE = 91  # an answer is worth 1/91, which the critic's own errors would drown
 WIDTH, HEADS, MEMORY_LEN = 64, 4, 80
 ENVS, STEPS, TEST_ENVS = 16, 96, 32  # episodes last 155 steps, so batches start in mid-episode
 
@@ -64,8 +65,8 @@ def train(run, kind):
         nn.Linear(WIDTH, 1), in_keys=["features"], out_keys=["state_value"]
     ).to(args.device)
     advantage = GAE(gamma=0.5, lmbda=0.95, value_network=TensorDictSequential(memory, value_head))
-    loss = ClipPPOLoss(actor, value_head, entropy_coeff=0.01)
-    optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3, fused=True)
+    loss = ClipPPOLoss(actor, value_head, entropy_coeff=0.01, critic_coeff=0.1)
+    optimizer = torch.optim.Adam(loss.parameters(), lr=2e-3, fused=True)
     # Once the answers are right, normalised advantages are only noise: end with small steps.
     cooling = LinearLR(optimizer, 1.0, 0.0, total_iters=args.frames // (ENVS * STEPS))
 
@@ -76,6 +77,7 @@ def train(run, kind):
     prefix = tm.ContextPrefix(MEMORY_LEN)
     collector = Collector(env, actor, frames_per_batch=ENVS * STEPS, postproc=prefix)
     for data in collector:
+        data["next", "reward"] *= REWARD_SCALE
         with torch.no_grad(), set_recurrent_mode(True):
             advantage(data)
         # The prefix is masked: leave it out of the statistics and of the count of frames.
@@ -102,7 +104,7 @@ def draw_attention(axes, actor, args):
 
 
 def main(argv=None):
-    parser = make_parser(__doc__, frames=61_440)
+    parser = make_parser(__doc__, frames=46_080)
     parser.add_argument("--window", action="store_true", help="use a WindowModule, not a GTrXL")
     args = parser.parse_args(argv)
     run = Run("gtrxl_ppo", args)

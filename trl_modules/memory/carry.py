@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from tensordict import TensorDictBase
@@ -24,6 +25,8 @@ from trl_modules.memory.place import (
 )
 from trl_modules.memory.primer import StatePrimer
 
+#: Up to here, Python checks the places faster than tensor operations do.
+_FEW_ROWS = 64
 _ONE_STEP = Constant(torch.tensor([0, 1, 0, 0]))
 
 
@@ -120,6 +123,8 @@ class Carry:
         """
         stored = self.stored(tensordict, initial, lead)
         first, place = self.locate(tensordict, lead, has_state=stored is not None)
+        if first is None:
+            return cast(list[Tensor], stored), place
         states = []
         for index, start in enumerate(initial):
             if stored is None:
@@ -194,11 +199,19 @@ class Carry:
 
     def locate(
         self, tensordict: TensorDictBase, lead: torch.Size, has_state: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Return which rows are at an episode's first step, ``[*lead, 1]``, and their places."""
+    ) -> tuple[Tensor | None, Tensor]:
+        """Return which rows are at an episode's first step, ``[*lead, 1]``, and their places.
+
+        In place of the flags it may return None, if there is a stored state and no such row.
+        """
         is_init = self.is_init(tensordict, lead)
         place = self.stored_place(tensordict, lead)
         if place is not None and has_state and value_checks_on():
+            if len(lead) == 1 and lead[0] <= _FEW_ROWS and place.is_cpu:
+                tag = self.owner
+                going_on = all(row[POSITION] and row[OWNER] == tag for row in place.tolist())
+                if going_on and [True] not in is_init.tolist():
+                    return None, place
             _, position, owner, _ = place.split(1, -1)
             first = position == 0
             if ((first == is_init) & (owner == self.owner)).all():

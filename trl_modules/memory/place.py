@@ -22,6 +22,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from trl_modules._core.constants import Constant
 from trl_modules._core.keys import Key, parts, sibling
 
 EPISODE, POSITION, OWNER, MARKS = range(4)
@@ -38,6 +39,8 @@ DERIVED = 4
 MASK_KEY = ("collector", "mask")
 
 _SUFFIX = "_place"
+_BITS = {mark: Constant(torch.tensor([0, 0, 0, mark])) for mark in (OWN_OUTPUT, AS_STORED, DERIVED)}
+_ALL_BUT_MARKS = Constant(torch.tensor([1, 1, 1, 0]))
 
 
 def place_key_of(state_key: Key) -> Key:
@@ -70,7 +73,7 @@ def make_place(episode: Tensor, position: Tensor, owner: int) -> Tensor:
 
 def with_mark(place: Tensor, mark: int, where: Tensor | None = None) -> Tensor:
     """Return ``place`` with ``mark`` set, everywhere or only ``where`` (shaped like the batch)."""
-    bits = place.new_tensor([0, 0, 0, mark])
+    bits = _BITS[mark].like(place)
     if where is not None:
         bits = bits * where.reshape(*where.shape, *[1] * (place.ndim - where.ndim))
     return place | bits
@@ -78,7 +81,7 @@ def with_mark(place: Tensor, mark: int, where: Tensor | None = None) -> Tensor:
 
 def without_marks(place: Tensor) -> Tensor:
     """Return ``place`` with no mark set."""
-    return place * place.new_tensor([1, 1, 1, 0])
+    return place * _ALL_BUT_MARKS.like(place)
 
 
 class _EpisodeLabels:

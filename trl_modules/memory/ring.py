@@ -55,38 +55,32 @@ class Ring(nn.Module):
             streams: ``[n]``, the row of each step; None where step ``i`` has row ``i``.
             like: a tensor of the dtype and device to keep the values in.
         """
-        first, held = position == 0, len(self.length)
+        held = self.length.shape[0]
         rows = torch.arange(len(position), device=position.device) if streams is None else streams
         needed = len(position) if streams is None else max(held, int(streams.max()) + 1)
-        if streams is None and needed != held and not first.all():
+        episodes, lengths = self.episode, self.length
+        if needed != held or episodes.device != episode.device:
+            episodes, lengths = (_resized(t, 0, needed, episode) for t in (episodes, lengths))
+        own = (episodes, lengths) if streams is None else (episodes[rows], lengths[rows])
+        # One read serves all checks, and Python is faster than small tensor operations.
+        steps = torch.stack([rows, episode, position, *own], 1).tolist()
+        latest = max(step[2] for step in steps)
+        if streams is None and needed != held and latest:
             raise ValueError(
                 f"The memory holds {held} rows, but a batch of {needed} arrived in mid-episode. "
                 f"{_ADVICE} To go on with saved episodes, use load_memory_state()."
             )
-        episodes, lengths = self.episode, self.length
-        if needed != held or episodes.device != episode.device:
-            episodes, lengths = (_resized(t, 0, needed, episode) for t in (episodes, lengths))
-        # The latest step may be repeated: collectors probe the policy before they use it.
-        behind = lengths[rows] - position
-        broken = ~first & ((episodes[rows] != episode) | (behind < 0) | (behind > 1))
-        is_broken, any_first, latest = torch.stack(
-            [broken.any(), first.any(), position.max()]
-        ).tolist()
-        if is_broken and value_checks_on():
-            index = int(broken.nonzero()[0])
-            other = "another" if episodes[rows[index]] != episode[index] else "that"
-            raise ValueError(
-                f"Row {int(rows[index])} got step {int(position[index])} of an episode, but its "
-                f"memory holds {int(lengths[rows[index]])} steps of {other} episode. {_ADVICE}"
-            )
+        if value_checks_on():
+            _check_continuity(steps)
+        opened = [step[0] for step in steps if not step[2]]
 
         slots = self.slots
         # A worker may have been handed these tensors in shared memory.
         moved = self._process != os.getpid() or slots.device != like.device
         if moved or needed != held or slots.dtype != like.dtype:
             self._keep(_resized(slots, 1, needed, like), episodes, lengths)
-        if any_first:
-            self.clear(rows[first])
+        if opened:
+            self.clear(opened)
         return Cursor(self, episode, position, rows, streams is None, min(latest + 1, self.size))
 
     def clear(self, rows: Any = slice(None)) -> None:
@@ -170,6 +164,18 @@ class Cursor:
         """Count the step as taken."""
         self._ring.episode[self._rows] = self._episode
         self._ring.length[self._rows] = self.position + 1
+
+
+def _check_continuity(steps: list[list[int]]) -> None:
+    """Raise unless each step opens an episode or continues the one that its row holds."""
+    for row, episode, position, held_episode, length in steps:
+        # The latest step may be repeated: collectors probe the policy before they use it.
+        if position and (held_episode != episode or not 0 <= length - position <= 1):
+            other = "another" if held_episode != episode else "that"
+            raise ValueError(
+                f"Row {row} got step {position} of an episode, but its memory holds {length} "
+                f"steps of {other} episode. {_ADVICE}"
+            )
 
 
 def _resized(tensor: Tensor, dim: int, rows: int, like: Tensor) -> Tensor:

@@ -24,11 +24,11 @@ class GRUGate(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         """Return ``(1 - z) * x + z * tanh(W y + U (r * x))``, with ``y`` rectified first."""
-        y_reset, y_update, y_new = self.from_output(y.relu()).chunk(3, -1)
-        x_reset, x_update = self.from_stream(x).chunk(2, -1)
-        reset = (y_reset + x_reset).sigmoid()
-        update = (y_update + x_update - self.bias).sigmoid()
-        new = (y_new + self.from_reset(reset * x)).tanh()
+        width = x.shape[-1]
+        y_gates, y_new = self.from_output(y.relu()).split_with_sizes([2 * width, width], -1)
+        gates = self.from_stream(x) + y_gates - F.pad(self.bias, (width, 0))
+        reset, update = gates.sigmoid().chunk(2, -1)
+        new = (self.from_reset(reset * x) + y_new).tanh()
         return torch.addcmul(x, update, new - x)
 
 

@@ -1,7 +1,8 @@
 """Large matrix products on a CPU, through oneDNN.
 
 PyTorch's fused LSTM uses oneDNN, while ``torch.mm`` uses a BLAS that is half as fast on some
-processors. These functions give hand-written layers the same kernel. They have no gradient.
+processors. These functions give hand-written layers the same kernel. Where a gradient
+is needed, or the product is small, they are the ordinary product.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ def is_large(x: Tensor, weight: Tensor) -> bool:
         and x.dtype is weight.dtype is torch.float32
         and _KERNEL is not None
         and values_readable()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     )
 

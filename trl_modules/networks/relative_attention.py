@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_modules._core.constants import Constant
+from trl_modules.networks.products import linear
 
 
 def sinusoids(count: int, width: int) -> Tensor:
@@ -49,13 +50,14 @@ class RelativeAttention(nn.Module):
         by_distance = self._position_scores((query + self.position_bias) * scale)
         by_distance = by_distance.view(heads, rows, queries, -1).transpose(0, 1)
         bias = by_distance.gather(3, distance[:, None].expand(rows, heads, queries, slots))
-        bias = bias.masked_fill(~mask[:, None], -torch.inf)
+        bias = bias + torch.where(mask, 0.0, -torch.inf).to(bias.dtype)[:, None]
         query = (query + self.content_bias) * scale
 
         if self.folds(queries, slots):
             query = torch.bmm(query, self._by_head(self.key)).view(heads, rows, queries, width)
             query = query.transpose(0, 1).flatten(1, 2)
-            weights = torch.baddbmm(bias.flatten(1, 2), query, memory.mT).softmax(-1)
+            # With the memory on the left, the product reads it in the order in which it lies.
+            weights = (bias.flatten(1, 2) + torch.bmm(memory, query.mT).mT).softmax(-1)
             mixed = torch.bmm(self._drop(weights), memory).view(rows, heads, queries, width)
             mixed = torch.bmm(mixed.transpose(0, 1).flatten(1, 2), self._by_head(self.value).mT)
             mixed = mixed.transpose(0, 1).reshape(rows, queries, width)
@@ -78,10 +80,10 @@ class RelativeAttention(nn.Module):
         table, weight = self._sinusoids.like(query).T, self._by_head(self.position)
         if query.shape[1] < self.head_dim:
             return torch.bmm(query, weight) @ table
-        return torch.bmm(query, weight @ table)
+        return torch.bmm(query, linear(self.position.weight, table.T).view(*weight.shape[:2], -1))
 
-    def _by_head(self, linear: nn.Linear) -> Tensor:
-        return linear.weight.view(self.num_heads, self.head_dim, -1)
+    def _by_head(self, projection: nn.Linear) -> Tensor:
+        return projection.weight.view(self.num_heads, self.head_dim, -1)
 
     def _drop(self, weights: Tensor) -> Tensor:
         if not (self.dropout and self.training):

@@ -1,0 +1,32 @@
+"""The benchmarks run, and their contestants compute the same thing. Nothing here is timed."""
+
+import json
+
+import long_episode
+import pytest
+import run
+import torch
+
+SLOW = ("1,024", "context 256", "32 x 128", "2 x 256, batch 256, 10", "Collector, transformer")
+ROWS = [row for row in run.collect("ROWS") if not any(part in row.name for part in SLOW)]
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def test_the_contestants_agree(row):
+    with torch.set_grad_enabled(row.grad):
+        row.build(torch.device("cpu")).check()
+
+
+def test_a_filtered_run_writes_its_table_json_and_chart(tmp_path, capsys):
+    run.main(["--rows", "OU noise|log-probability: items", "--seconds=0.01", f"--out={tmp_path}"])
+    report = json.loads((tmp_path / "benchmarks.json").read_text())
+    assert [row["name"] for row in report["rows"]] == ["OU noise, 16 x 6"]
+    low, high = report["growth"][0]["peak_bytes"]
+    assert 5 * low < high <= 10 * low
+    assert "| OU noise, 16 x 6 |" in capsys.readouterr().out
+    assert (tmp_path / "benchmarks.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_step_stores_at_most_4_kb_whatever_the_memory_length():
+    assert long_episode.stored_bytes(4) == long_episode.stored_bytes(512) <= 4096
+    assert long_episode.main(["--steps", "20"])[-1][0] == 20
