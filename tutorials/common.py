@@ -13,6 +13,7 @@ from pathlib import Path
 import gymnasium as gym
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, ExplorationType, GymWrapper, SerialEnv, set_exploration_type
 from tqdm import tqdm
@@ -170,6 +171,7 @@ class Run:
                     marker = "." if len(rows) < 30 else None
                     panel.plot(x, y, label=label, color=f"C{index}", marker=marker)
             panel.set(xlabel=self.unit, ylabel=metric.replace("_", " "))
+            panel.xaxis.set_major_formatter(EngFormatter(sep=""))
             panel.grid(alpha=0.3)
         for (label, level), style in zip(levels.items(), ("--", ":", "-."), strict=False):
             panels[0].axhline(level, color="grey", linestyle=style, label=label)

@@ -73,7 +73,7 @@ class Heads(nn.Module):
 
 
 def main(argv=None):
-    args = make_parser(__doc__, frames=122_880).parse_args(argv)
+    args = make_parser(__doc__, frames=40_960).parse_args(argv)
     run = Run("hybrid_ppo", args)
     env = gym_envs(Parking, 32, args.seed, args.device)
     test_env = gym_envs(lambda: Parking(shaped=False), 100, args.seed + 1000, args.device)
@@ -99,7 +99,7 @@ def main(argv=None):
         return {"success_rate": greedy_returns(test_env, actor).mean().item()}
 
     run.begin("PPO")
-    results = train_ppo(run, env, actor, critic, evaluate, gamma=0.95, lr=2e-3, evaluate_every=10)
+    results = train_ppo(run, env, actor, critic, evaluate, gamma=0.95, lr=2e-3, evaluate_every=1)
     return run.finish(results, "Hybrid PPO on parking", ["success_rate"], {"goal": 0.8})
 
 

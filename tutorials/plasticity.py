@@ -54,7 +54,7 @@ def train(run: Run, cure: str) -> float:
     net = MLP(BITS, 1, num_cells=[16, 16], activation_class=nn.ReLU, device=args.device)
     optimizer = torch.optim.Adam(net.parameters(), lr=0.03)
     replacer = CURES[cure](net, optimizer)
-    errors = []
+    history = []
     for inputs, targets in itertools.islice(tasks(args.seed, args.device), args.frames):
         for step in range(STEPS_PER_TASK):
             if step == STEPS_PER_TASK - 1:  # any later, and ReDo would just have reset
@@ -66,15 +66,14 @@ def train(run: Run, cure: str) -> float:
             if replacer is not None:
                 replacer.step()
         # 1 is the error of the best constant, the targets' mean.
-        errors.append((loss / targets.var(correction=0)).item())
+        error = (loss / targets.var(correction=0)).item()
+        dormant = sum(metrics[f"plasticity/layer_{i}/dormant_fraction"] for i in (0, 1)) / 2
+        history.append([error, dormant, metrics["plasticity/layer_1/effective_rank"]])
+        # Tasks differ a lot, so each point is the mean over the latest ones.
+        error, dormant, rank = torch.tensor(history[-LAST_TASKS:]).mean(0).tolist()
         run.advance(1)
-        run.log(
-            normalised_error=errors[-1],
-            dormant_share=sum(metrics[f"plasticity/layer_{i}/dormant_fraction"] for i in (0, 1))
-            / 2,
-            effective_rank=metrics["plasticity/layer_1/effective_rank"],
-        )
-    return torch.tensor(errors[-LAST_TASKS:]).mean().item()
+        run.log(normalised_error=error, dormant_share=dormant, effective_rank=rank)
+    return error
 
 
 def main(argv: list[str] | None = None) -> dict[str, float]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 Key = str | tuple[str, ...]
@@ -26,6 +27,15 @@ def check_key(argument: str, key: Any) -> Key:
 def optional_key(argument: str, key: Any) -> Key | None:
     """As `check_key`, but lets ``None`` through."""
     return None if key is None else check_key(argument, key)
+
+
+def check_keyed(argument: str, module: Any) -> None:
+    """Raises unless ``module`` reads and writes a TensorDict."""
+    if not isinstance(module, TensorDictModuleBase):
+        raise TypeError(
+            f"{argument} must be a keyed module, got {type(module).__name__}. "
+            "Wrap it in TensorDictModule(module, in_keys, out_keys)."
+        )
 
 
 def parts(key: Key) -> tuple[str, ...]:

@@ -15,7 +15,6 @@ from trl_modules._core.constants import Bounds, Constant
 from trl_modules._core.keys import Key, check_key, optional_key, read
 from trl_modules._core.modes import exploring, in_loss, value_checks_on
 from trl_modules._core.specs import continuous_bounds, discrete_layout, leaf_spec
-from trl_modules._core.tunable import TunableModule
 from trl_modules.distributions.gumbel_softmax import GumbelSoftmax
 from trl_modules.distributions.logits import apply_mask
 from trl_modules.distributions.multi_head_categorical import join_heads, stack_heads
@@ -23,6 +22,7 @@ from trl_modules.distributions.team import is_continuous
 from trl_modules.networks.agent_mlp import agent_mlp
 from trl_modules.schedules import Schedule, Values
 from trl_modules.selection.masked_logits import MaskedLogits
+from trl_modules.tunable import TunableModule
 
 
 class DeterministicActor(TunableModule):

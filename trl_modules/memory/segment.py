@@ -8,6 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 from torchrl.modules import set_recurrent_mode
 
 from trl_modules._core.checks import check_int
+from trl_modules._core.keys import check_keyed
 from trl_modules.memory.base import in_sequence_mode
 from trl_modules.memory.stretches import joined_calls
 
@@ -45,11 +46,7 @@ class SegmentModule(TensorDictModuleBase):
         default_recurrent_mode: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(module, TensorDictModuleBase):
-            raise TypeError(
-                f"module must be a keyed module, got {type(module).__name__}. "
-                "Wrap it in a TensorDictModule."
-            )
+        check_keyed("module", module)
         self.segment_len = check_int("segment_len", segment_len)
         self.module = module
         self.default_recurrent_mode = default_recurrent_mode or any(

@@ -14,8 +14,8 @@ from trl_modules._core.constants import Bounds, Constant
 from trl_modules._core.keys import Key, check_key, log_prob_key_of, optional_key, read, sibling
 from trl_modules._core.modes import exploring, value_checks_on
 from trl_modules._core.specs import continuous_bounds
-from trl_modules._core.tunable import TunableModule
 from trl_modules.schedules import Schedule, Values
+from trl_modules.tunable import TunableModule
 
 
 class ActionNoise(TunableModule):

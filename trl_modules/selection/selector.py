@@ -13,7 +13,7 @@ from torch.distributions import Distribution
 from trl_modules._core.checks import Probe, all_clear
 from trl_modules._core.keys import Key, check_key, log_prob_key_of, optional_key
 from trl_modules._core.modes import in_loss, value_checks_on
-from trl_modules._core.tunable import TunableModule
+from trl_modules.tunable import TunableModule
 
 
 class Selector(ProbabilisticTensorDictModule, TunableModule):

@@ -14,7 +14,7 @@ from torchrl.data import Composite
 from torchrl.envs import Compose, TensorDictPrimer, Transform
 from torchrl.modules import get_primers_from_module
 
-from trl_modules._core.keys import Key, check_key, parts
+from trl_modules._core.keys import Key, check_key, check_keyed, parts
 from trl_modules.memory.place import OWNER
 from trl_modules.memory.primer import StatePrimer
 from trl_modules.schedules import Setting
@@ -58,11 +58,7 @@ class TeacherNetwork(TensorDictModuleBase):
         checkpoint: Checkpoint | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(module, TensorDictModuleBase):
-            raise TypeError(
-                f"module must be a keyed module, found {type(module).__name__}. "
-                "Wrap it in TensorDictModule(module, in_keys, out_keys)."
-            )
+        check_keyed("module", module)
         self.prefix = check_key("prefix", prefix)
         if any(map(nn.parameter.is_lazy, module.parameters())) and checkpoint is None:
             raise ValueError("module is still lazy. Call it once first, or pass a checkpoint.")
