@@ -161,3 +161,14 @@ def test_outputs_of_the_wrong_shape_are_refused_and_nothing_is_written(other, me
     with pytest.raises(ValueError, match=message):
         tm.QEnsemble([NET, other], **KEYS)(data)
     assert "q" not in data
+
+
+def test_a_call_with_tensors_and_a_subset_under_vmap():
+    members = [nn.Linear(3, 2) for _ in range(4)]
+    x = torch.randn(2, 5, 3)
+    each = torch.stack([member(x) for member in members])
+    torch.testing.assert_close(tm.QEnsemble(members, in_keys=["x"], out_key="q")(x), each.mean(0))
+    one = tm.QEnsemble(members, in_keys=["x"], out_key="q", subset_size=1)
+    for randomness in ("error", "different"):
+        values = torch.vmap(one, randomness=randomness)(TensorDict(x=x, batch_size=[2, 5]))["q"]
+        assert any(torch.allclose(values, member, atol=1e-6) for member in each)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import trl_modules as tm
+from tests.memory import parts
 from tests.memory.parts import (
     BUFFERED,
     CONTEXT,
@@ -79,3 +80,11 @@ def test_bad_input():
     assert prefix(data[:2]).shape == (2, 38)
     with pytest.raises(ValueError, match="steps must be at least 1"):
         tm.ContextPrefix(0)
+
+
+def test_a_prefix_shorter_than_the_context_warns():
+    module, prefix = parts.make("gtrxl"), tm.ContextPrefix(1)
+    data = parts.act(module, parts.random_steps([[1] + [0] * 15]))
+    prefix(data[:, :8])
+    with pytest.warns(UserWarning, match="prefix or burn-in is too short"):
+        parts.train(module, prefix(data[:, 8:]))

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -19,6 +20,7 @@ from tests.objectives.cql_setups import (
     ensemble,
     make_loss,
     seeded,
+    total,
     transitions,
     with_targets_apart,
 )
@@ -192,3 +194,19 @@ def test_a_spec_of_another_width_is_refused():
     loss = with_targets_apart(tm.EnsembleCQLLoss(actor(), ensemble(2), spec=Bounded(-1, 1, (1,))))
     with pytest.raises(ValueError, match="spec's bounds"):
         loss(transitions(False, 4))
+
+
+def test_a_copy_of_a_used_loss_trains_against_its_own_critics():
+    loss, batch = make_loss(False)[0], transitions(False, 8)
+    before = seeded(loss, batch)["loss_actor"]
+    twin = copy.deepcopy(loss)
+    for name, weight in twin.qvalue_network_params.items(True, True):
+        weight.data += name[-2:] == ("2", "bias")
+    torch.testing.assert_close(seeded(twin, batch)["loss_actor"], before - 1)
+
+
+def test_a_stored_action_gets_no_gradient():
+    batch = transitions(False, 8)
+    action = batch["action"].requires_grad_()
+    total(make_loss(False)[0](batch)).backward()
+    assert action.grad is None and batch["action"] is action

@@ -8,7 +8,13 @@ from torchrl.modules import QValueActor
 from torchrl.objectives import DQNLoss, SoftUpdate
 
 import trl_modules as tm
-from tests.objectives.cql_setups import ensemble, make_loss, total, transitions, with_targets_apart
+from tests.objectives.cql_setups import (
+    ensemble,
+    make_loss,
+    total,
+    transitions,
+    with_targets_apart,
+)
 
 
 @pytest.mark.parametrize("double_dqn", [False, True])
@@ -82,3 +88,9 @@ def test_bad_data_is_named():
         make_loss(True)[0](transitions(True, 2).set("action", torch.tensor([0, 7])))
     with pytest.raises(ValueError, match="Pass an actor"):
         with_targets_apart(tm.EnsembleCQLLoss(None, ensemble(2)))(transitions(False, 2))
+
+
+def test_an_unused_mask_warns():
+    batch = transitions(True, 8).set("action_mask", torch.ones(8, 4, dtype=torch.bool))
+    with pytest.warns(UserWarning, match="action_mask_key='action_mask'"):
+        make_loss(True)[0](batch)

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 from tensordict import TensorDict
 from tensordict.nn import (
     CompositeDistribution,
@@ -212,3 +213,23 @@ def test_other_misuse_is_named():
     passing = policy(tm.HybridSelector(masked(), args_key="loc"))
     with pytest.warns(UserWarning, match="only the type is distilled"):
         tm.PolicyDistillationLoss(passing, passing)(states())
+
+
+@pytest.mark.parametrize(
+    "select",
+    [
+        lambda **mask: tm.SubsetSelector(2, **mask),
+        lambda **mask: tm.PerAgentSelector([Discrete(2), Discrete(2)], **mask),
+    ],
+)
+def test_a_student_mask_that_the_teacher_lacks_is_refused_for_subsets_and_teams(select):
+    def policy(**mask):
+        head = TensorDictModule(nn.Linear(3, 4), ["observation"], ["logits"])
+        return ProbabilisticTensorDictSequential(head, select(**mask))
+
+    batch = TensorDict(observation=torch.randn(1, 3), mask=[[1, 1, 0, 1]], batch_size=[1])
+    student = policy(action_mask_key="mask")
+    with pytest.raises(ValueError, match="student's mask forbids"):
+        tm.PolicyDistillationLoss(student, policy())(batch)
+    assert tm.PolicyDistillationLoss(policy(), student)(batch)["loss_distillation"] < 10
+    assert tm.PolicyDistillationLoss(student, student)(batch)["loss_distillation"].abs() < 1e-6

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from tensordict import TensorDict
 from torch import nn
 from torch.nn.functional import one_hot
+from torchrl.data import LazyTensorStorage, ReplayBuffer
+from torchrl.envs.transforms import MultiStepTransform
 from torchrl.objectives import HardUpdate, SoftUpdate, ValueEstimators
 
 import trl_modules as tm
@@ -320,3 +322,34 @@ def test_bad_data_and_other_estimators():
         solo()(solo_steps(2).set(("next", "reward"), torch.zeros(2, 3, 1)))
     with pytest.raises(ValueError, match="only ValueEstimators.TD0"):
         solo().make_value_estimator(ValueEstimators.TDLambda)
+
+
+def test_multi_step_targets_stop_at_a_termination():
+    td = solo_steps(5)
+    td["next", "terminated"][2] = True
+    td["next", "done"] = td["next", "terminated"].clone()
+    transform = MultiStepTransform(3, 0.5, done_keys=["done"])
+    buffer = ReplayBuffer(storage=LazyTensorStorage(9), transform=transform)
+    buffer.extend(td)
+    assert solo()(buffer[:])["target_value"].flatten().tolist()[:2] == [1.75, 1.5]
+
+
+def test_actions_with_a_graph_and_nan_rewards_of_absent_agents_reach_no_weight():
+    team = TEAMS["continuous"]
+    (actors, critics), td = networks(team), transitions(team)
+    for actor in actors:
+        actor(td)
+    td["g1", "mask"] = torch.zeros(ROWS, 3, dtype=torch.bool)
+    td["next", "g1", "reward"].fill_(math.nan)
+    valid_keys = [("g1", "mask") if g == 1 else None for g in range(len(team))]
+    loss = tm.MADDPGLoss(actors, critics, valid_keys=valid_keys)
+    loss(td)["loss_value"].backward()
+    assert all(weight.grad is None for weight in loss.actor_parameters())
+    assert all(weight.grad.isfinite().all() for weight in loss.critic_parameters())
+
+
+def test_a_weight_of_the_wrong_shape_is_not_broadcast():
+    loss = solo()
+    state = {name: v[:1] if name.endswith("weight") else v for name, v in loss.state_dict().items()}
+    with pytest.raises(RuntimeError, match="weight' has shape"):
+        loss.load_state_dict(state)

@@ -3,6 +3,7 @@ import pickle
 
 import pytest
 import torch
+from gymnasium.spaces import Box
 from tensordict import TensorDict
 from torch import nn
 
@@ -82,3 +83,16 @@ def test_misuse_is_named():
     recorder = tm.FeatureRecorder(shared_activation())
     with recorder, pytest.raises(ValueError, match="already recording"):
         recorder.__enter__()
+
+
+def test_no_layer_is_left_out_silently():
+    space, batch = Box(-1, 1, (2,)), TensorDict(observation=torch.randn(9, 3), batch_size=[9])
+    encoder = nn.Sequential(nn.Linear(3, 5), nn.Hardsigmoid())
+    actor = tm.DeterministicActor(5, space, num_cells=(4,), encoder=encoder)
+    with tm.FeatureRecorder(actor) as recorder:
+        actor(batch)
+    assert [features.shape[-1] for features in recorder.features] == [5, 4]
+    with pytest.raises(ValueError, match="several agents"):
+        tm.FeatureRecorder(tm.DeterministicActor(3, space, num_agents=2))
+    with pytest.warns(UserWarning, match="not recorded.*GroupNorm"):
+        tm.FeatureRecorder(nn.Sequential(nn.Linear(3, 4), nn.GroupNorm(2, 4), nn.Linear(4, 1)))

@@ -119,3 +119,13 @@ def test_a_state_that_does_not_fit_is_refused_by_name_and_changes_nothing(kind):
     with pytest.raises(KeyError, match="unexpected.*layer_2.rows"):
         replacer.load_state_dict({**state, "layer_2.rows": torch.tensor(0)})
     torch.testing.assert_close(replacer.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [tm.ContinualBackprop, tm.ReDo])
+def test_a_pass_with_nan_whose_update_is_skipped_leaves_no_trace(kind):
+    net = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 1))
+    replacer = kind(net, torch.optim.SGD(net.parameters(), lr=0.1))
+    before = replacer.state_dict()
+    net(torch.full((2, 3), torch.nan))
+    assert replacer.step() == 0
+    torch.testing.assert_close(replacer.state_dict(), before)

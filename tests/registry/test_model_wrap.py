@@ -51,7 +51,9 @@ def test_a_list_of_logits_is_a_list_of_heads():
     assert act({"logit": heads}).tolist() == [0, 2]
     assert act({"logit": heads, "action_mask": [t(0, 1), t(1, 1, 0)]}).tolist() == [1, 1]
     assert act({"logit": heads[1:]}).tolist() == [2]
-    assert act([torch.eye(12)[head] for head in range(12)]).tolist() == list(range(12))
+    assert act({"logit": list(torch.eye(12))}).tolist() == list(range(12))
+    with pytest.raises(KeyError, match="needs the model's logits"):
+        act((t(1.0, 0.0), t(0.5)))  # logits and a value are not two heads
 
 
 def test_eps_as_a_dict_by_env():
@@ -141,3 +143,47 @@ def test_bad_models():
         tm.model_wrap(tm.model_wrap(nn.GRUCell(2, 2), "argmax_sample"), "hidden_state")
     with pytest.raises(ValueError, match="needs the model's logits"):
         tm.model_wrap(TensorDictModule(nn.Identity(), ["x"], ["a", "b"]), "argmax_sample")
+
+
+def test_a_mask_in_the_inputs_group_applies():
+    keys = {"in_key": ("agents", "observation"), "action_key": ("agents", "action")}
+    policy = tm.model_wrap(nn.Identity(), "eps_greedy_sample", eps=1.0, **keys)
+    agents = {"observation": torch.randn(50, 3), "action_mask": t(0, 0, 1).expand(50, 3)}
+    assert policy(TensorDict(agents=agents))["agents", "action"].eq(2).all()
+
+
+def test_a_second_selector_replaces_the_first():
+    first = tm.model_wrap(nn.Identity(), "eps_greedy_sample", eps=1.0, return_log_prob=True)
+    data = tm.model_wrap(first, "argmax_sample")(TensorDict(observation=t(0.0, 1.0)))
+    assert data["action"] == 1 and "action_log_prob" not in data
+
+
+def test_di_engines_names_can_be_assigned_too():
+    policy = tm.model_wrap(nn.Identity(), "combination_multinomial_sample", shot_number=1)
+    policy.shot_number, policy.alpha = 2, 0.0
+    assert policy(TensorDict(observation=t(0.1, 0.0, 0.2)))["action"].tolist() == [2, 0]
+    policy = stacked()
+    policy.eps = {1: 0.5, 0: 0.25}
+    assert policy.eps.value.tolist() == [0.25, 0.5]
+
+
+def test_a_fork_keeps_all_stages():
+    memory = tm.model_wrap(tm.GTrXL(1, 2, 1, 1, 2), "transformer_memory")
+    policy = tm.model_wrap(memory, "argmax_sample")
+    assert "action" in policy.fork()(TensorDict(observation=t(1.0), is_init=t(True)))
+    assert policy.occupancy().numel() == 0
+
+
+def test_mode_reaches_the_model():
+    class ActorCritic(nn.Module):
+        def forward(self, x, mode):
+            return {"logit": x} if mode == "compute_actor" else {"value": x.sum()}
+
+    policy = tm.model_wrap(ActorCritic(), "argmax_sample", mode="compute_actor")
+    assert policy(TensorDict(observation=t(0.0, 1.0)))["action"] == 1
+
+
+def test_noise_that_would_be_lost_is_refused():
+    buried = tm.model_wrap(tm.model_wrap(nn.Linear(1, 1), "action_noise"), "target", tau=0.1)
+    with pytest.raises(ValueError, match="Apply action_noise last"):
+        tm.model_wrap(buried, "hybrid_argmax_sample")

@@ -242,3 +242,13 @@ def test_it_compiles_to_one_graph_with_eager_results(use_beta):
         torch.manual_seed(3)
         results.append(module(td.clone()).to_dict())
     torch.testing.assert_close(*results)
+
+
+def test_keys_deep_in_a_group_are_matched_by_name_and_an_infinite_mean_is_refused():
+    spec = {("a", "action"): Discrete(2), ("b", "action"): Discrete(2)}
+    keys = [("b", "net", "logits"), ("a", "net", "logits")]
+    data = TensorDict(dict(zip(keys, 99 * torch.eye(2), strict=True)))
+    tm.PerAgentSelector(spec, logits_key=keys)(data)
+    assert (data["a", "action"], data["b", "action"]) == (1, 0)
+    with pytest.raises(ValueError, match="infinite"):
+        tm.PerAgentSelector([Box(-1, 1, (1,))])(TensorDict(logits=torch.tensor([torch.inf, 0.0])))

@@ -53,6 +53,12 @@ def log_prob_key_of(action_key: Key) -> Key:
     return sibling(action_key, parts(action_key)[-1] + "_log_prob")
 
 
+def detach_entries(tensordict: TensorDictBase, keys: list[Key]) -> TensorDictBase:
+    """The data with no gradient through ``keys``. The caller's entries stay as they are."""
+    live = [key for key in keys if getattr(tensordict.get(key, None), "requires_grad", False)]
+    return tensordict.copy().update(tensordict.select(*live).detach()) if live else tensordict
+
+
 def read(tensordict: TensorDictBase, key: Key, reader: object, argument: str) -> Tensor:
     """The tensor under ``key``, which the module ``reader`` was given as ``argument``."""
     value = tensordict.get(key, None)

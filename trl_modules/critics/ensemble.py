@@ -99,11 +99,13 @@ class QEnsemble(TensorDictModuleBase):
         """The number of members."""
         return len(self.members)
 
-    @dispatch
+    @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         members = None
         if self.subset_size is not None:
-            members = torch.randperm(self.size, device="cpu")[: self.subset_size].tolist()
+            # Outside any vmap, whose copies of the batch must all run the same members.
+            with torch._C._DisableFuncTorch():
+                members = torch.randperm(self.size, device="cpu")[: self.subset_size].tolist()
         values = self.member_values(tensordict, members)
         tensordict.set(self.out_key, _REDUCTIONS[self.reduction](values))
         if self.std_key is not None:
@@ -144,7 +146,8 @@ class QEnsemble(TensorDictModuleBase):
     def keyed_members(self, out_key: Key = "state_action_value") -> list[TensorDictModule]:
         """The members as the list of critics that `SACLoss` and `TD3Loss` take.
 
-        Those losses train stacked copies of the weights: `load_stacked` brings them back.
+        Pass `num_qvalue_nets=ensemble.size` too. Those losses train stacked copies of the
+        weights: `load_stacked` brings them back.
         """
         return [TensorDictModule(member, self.in_keys, [out_key]) for member in self.members]
 

@@ -117,6 +117,10 @@ class CategoricalBlock:
         self.log_total = self.total.log2()
 
     @property
+    def forbidden(self) -> Tensor:
+        return (self.gap <= LOG_ZERO * _LOG2_E) & (self.live > 0).unsqueeze(-1)
+
+    @property
     def mode(self) -> Tensor:
         return self.gap.argmax(-1)
 

@@ -108,6 +108,15 @@ class PerAgentDistribution(Distribution):
         ]
         return self.spaces.join_actions(flags)
 
+    def rules_out(self, other: PerAgentDistribution) -> bool:
+        """Whether a mask here forbids a choice that ``other``, for the same team, can make."""
+        pairs = zip(self._blocks, other._blocks, strict=True)
+        return any(
+            bool((mine.forbidden & (theirs.weights > 0)).any())
+            for mine, theirs in pairs
+            if isinstance(mine, CategoricalBlock)
+        )
+
     def probe(self) -> Tensor:
         """A number that is finite unless a parameter is not, or an agent has nothing allowed."""
         first, *rest = [block.probe() for block in self._blocks]

@@ -65,6 +65,11 @@ class PlackettLuce(Distribution):
         super().__init__(masked.shape[:-1], torch.Size([self.k]), validate_args=False)
 
     @property
+    def allowed(self) -> Tensor:
+        """Which items can be drawn, ``[..., n]``."""
+        return self._masked != -torch.inf
+
+    @property
     def mode(self) -> Tensor:
         """The top ``k`` allowed items, best first."""
         return self._masked.topk(self.k).indices

@@ -75,10 +75,15 @@ class MemoryModule(TensorDictModuleBase):
         """Run one step or, in sequence mode, all steps along the last batch dimension."""
         x = read(tensordict, self.in_key, self, "in_key")
         lead = self._lead_shape(tensordict, x)
-        if in_sequence_mode(self.default_recurrent_mode):
-            self._sequence(tensordict, x, lead)
-        else:
+        if not in_sequence_mode(self.default_recurrent_mode):
             self._step(tensordict, x, lead)
+        elif self.carry.spans_several_steps(tensordict):
+            # What is stored under "next" belongs to a later step, and the TD target needs it.
+            root = tensordict.exclude("next").copy()
+            self._sequence(root, x, lead)
+            tensordict.update(root.select(*self.out_keys, strict=False).exclude("next"))
+        else:
+            self._sequence(tensordict, x, lead)
         return tensordict
 
     def _group_shape(self, tensordict: TensorDictBase) -> torch.Size:

@@ -111,9 +111,10 @@ class BurnIn(Transform):
         """Run the burnt steps, and store their new states at both ends of each."""
         steps = burnt.nonzero().squeeze(1)
         handed_on = offset.roll(-1)[steps] > 0
+        n_step = memories[0].carry.spans_several_steps(batch)
         # Unlike TorchRL's recurrent mode this is per thread, so a prefetching buffer may use it.
         with joined_calls():
-            fresh = self.module(batch.reshape(-1)[steps])
+            fresh = self.module((batch.exclude("next") if n_step else batch).reshape(-1)[steps])
 
         def put(key: Key, where: Tensor, values: Tensor) -> None:
             old = batch.get(key)
@@ -122,7 +123,8 @@ class BurnIn(Transform):
 
         for memory in memories:
             for key, next_key in zip(memory.carry.keys, memory.carry.next_keys, strict=True):
-                put(next_key, steps, fresh.get(next_key))
+                if not n_step:
+                    put(next_key, steps, fresh.get(next_key))
                 put(key, steps[handed_on] + 1, fresh.get(next_key)[handed_on])
 
     def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:

@@ -15,7 +15,9 @@ from trl_modules._core.keys import Key, check_key, parts, sibling
 from trl_modules._core.modes import in_vmap, value_checks_on
 from trl_modules.memory.across_vmap import anywhere
 from trl_modules.memory.place import (
+    DERIVED,
     EPISODE,
+    MARKS,
     OWNER,
     POSITION,
     WIDTH,
@@ -170,6 +172,15 @@ class Carry:
             return None
         self._check_shape(self.place_key, place, lead + (WIDTH,))  # noqa: RUF005
         return place if place.dtype == torch.int64 else place.long()
+
+    def spans_several_steps(self, tensordict: TensorDictBase) -> bool:
+        """Whether ``"next"`` is more than one step on anywhere, as for n-step returns."""
+        here, there = (tensordict.get(key, None) for key in (self.place_key, self.next_place_key))
+        if here is None or there is None or here.shape != there.shape:
+            return False
+        same = (there[..., EPISODE] == here[..., EPISODE]) & (there[..., OWNER] != 0)
+        acted = (there[..., MARKS].long() & DERIVED) == 0
+        return anywhere(same & acted & (there[..., POSITION] > here[..., POSITION] + 1))
 
     def is_init(self, tensordict: TensorDictBase, lead: torch.Size) -> Tensor:
         """Return ``is_init`` as a bool tensor that broadcasts to ``[*lead, 1]``."""

@@ -71,9 +71,10 @@ class CustomCell:
         new = self.flatten(result[1]) if pair and isinstance(result[0], Tensor) else None
         if new is None or [s.shape for s in new] != [s.shape for s in states]:
             raise TypeError(
-                f"{type(cell).__name__} must return (output, state), with a state of the same "
-                f"structure and shapes as it was given: {_describe(given)}. It returned "
-                f"{_describe(result)}. Make the cell and initial_state agree."
+                f"{type(cell).__name__} must return (output, state): one tensor, and a state of "
+                f"the same structure and shapes as it was given, {_describe(given)}. It returned "
+                f"{_describe(result)}. Put any heads in a later module, and make the cell and "
+                "initial_state agree."
             )
         return result[0], new
 

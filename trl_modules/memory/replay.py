@@ -56,6 +56,8 @@ class Replay:
         has_context = (offset >= context_len) | (position - offset <= 1)
         lacking = ~inert & ~has_context[:, self._skip :]
         self._live = ~inert & ~lacking
+        self._copied = lacking & ~known & stretches.repeats
+        lacking = lacking & ~self._copied
         self._computed = self._live | (lacking & ~known)
         if anywhere(lacking):
             self._report(tensordict, out_key, lacking, known, offset)
@@ -81,7 +83,11 @@ class Replay:
 
     def outputs(self, values: Tensor) -> Tensor:
         """The output of every step, shaped like the batch, from those of the `wanted` ones."""
-        return self._unrolled(self._merge(values, self._stored, self._computed))
+        outputs = self._merge(values, self._stored, self._computed)
+        if anywhere(self._copied):
+            steps = torch.arange(len(outputs), device=outputs.device)
+            outputs = outputs[steps - since_start(~self._copied).flatten()]
+        return self._unrolled(outputs)
 
     def merged(self, values: Tensor, stored: Tensor | None) -> Tensor:
         """As `outputs`, for another entry, which the batch may hold as ``stored``."""
@@ -154,7 +160,7 @@ class Replay:
             f"Sample slices longer than {count} steps with BurnIn(module, {count}), or collect "
             f"with ContextPrefix({count})."
         )
-        guessed = lacking & ~known
+        guessed, context = lacking & ~known, (stretches.marks & AS_STORED) != 0
         if (terminated := tensordict.get("terminated", None)) is not None:
             # No estimator uses the value of a terminal state.
             guessed = guessed & ~stretches.flags("terminated", terminated)
@@ -168,6 +174,12 @@ class Replay:
             warnings.warn(
                 f"A stretch is too short for {self._who}: its last step has neither its {count} "
                 f"steps of context nor a stored output, so its output is approximate. {fix}",
+                stacklevel=2,
+            )
+        elif anywhere((lacking & ~stretches.start)[:, 1:] & context[:, :-1]):
+            warnings.warn(
+                f"The prefix or burn-in is too short for {self._who}, so the steps after it return "
+                f"stored outputs, without gradient. {fix}",
                 stacklevel=2,
             )
         here = tensordict.get(out_key, None)

@@ -81,6 +81,7 @@ class Stretches:
             applies at 0, the stored one elsewhere.
         marks: the mark bits of each step.
         padding: whether a step is zero padding.
+        repeats: whether a step is the one before it again, as n-step returns make at an end.
         handover: in joined calls, a dict for what the module's next call needs; otherwise None.
     """
 
@@ -114,6 +115,10 @@ class Stretches:
             place, self.padding = None, torch.zeros_like(is_init)  # primed, but it never acted
 
         self._derived = place is None or from_initial
+        self.repeats = torch.zeros_like(is_init)
+        if place is not None and not from_initial:
+            same = (place[:, 1:, :MARKS] == place[:, :-1, :MARKS]).all(-1)
+            self.repeats = torch.cat([self.repeats[:, :1], same], 1)
         if place is None:
             self.start = is_init | self._after_done(tensordict, last, from_initial)
         else:

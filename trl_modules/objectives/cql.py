@@ -7,16 +7,16 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torchrl.objectives import LossModule
 
 from trl_modules._core.checks import check_number
 from trl_modules._core.keys import Key, parts, read
 from trl_modules.critics.ensemble import QEnsemble
+from trl_modules.objectives.checked import ShapeCheckedLoss, check_reduction
 
 _MAX_LOG_MULTIPLIER = math.log(1e6)
 
 
-class EnsembleCQLLoss(LossModule):
+class EnsembleCQLLoss(ShapeCheckedLoss):
     """CQL for any number of critics, and any action bounds.
 
     With an actor it is a `SACLoss`, and each member's *gap* is
@@ -96,10 +96,7 @@ class EnsembleCQLLoss(LossModule):
         threshold = check_number("threshold", threshold)
         if lagrange and weight == 0:
             raise ValueError("With lagrange=True, weight must be above 0: it is multiplied.")
-        if kwargs.get("reduction") not in (None, "mean", "sum", "none"):
-            raise ValueError(
-                f"Unknown reduction {kwargs['reduction']!r}. Use 'mean', 'sum' or 'none'."
-            )
+        check_reduction(kwargs.get("reduction") or "mean")
         self._init_parent(actor, ensemble, **kwargs)
         self.weight, self.threshold, self.return_td_error = weight, threshold, return_td_error
         like = next(self.parameters())
@@ -118,19 +115,6 @@ class EnsembleCQLLoss(LossModule):
         if self.log_multiplier is not None:
             keys.append("loss_lagrange")
         return [*keys, "td_error"] if self.return_td_error else keys
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # TensorDictParams would broadcast a weight of the wrong shape, and say nothing.
-        for name, own in self.state_dict(prefix=prefix).items():
-            saved = state_dict.get(name)
-            if not isinstance(saved, Tensor) or nn.parameter.is_lazy(own):
-                continue
-            if saved.shape != own.shape:
-                raise RuntimeError(
-                    f"{name!r} has shape {tuple(saved.shape)} in the state, but {tuple(own.shape)} "
-                    "in this loss. Load a state saved from networks of the same sizes."
-                )
-        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _check_outcomes(self, batch: TensorDictBase) -> None:
         """Refuses a reward or a flag that is missing, or that would broadcast across rows."""

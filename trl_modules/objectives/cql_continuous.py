@@ -10,7 +10,7 @@ from torchrl.objectives import SACLoss, distance_loss
 
 from trl_modules._core.checks import check_int
 from trl_modules._core.constants import Bounds
-from trl_modules._core.keys import Key, parts
+from trl_modules._core.keys import Key, detach_entries, parts
 from trl_modules._core.specs import continuous_bounds
 from trl_modules.critics.ensemble import QEnsemble
 from trl_modules.critics.queries import (
@@ -119,7 +119,8 @@ class ContinuousCQL(EnsembleCQLLoss, SACLoss):
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """`alpha * log pi - min Q`, which reaches no critic."""
         actions, log_probs = draw_actions(policy or self._policy(tensordict), 1)
-        values = self._values(self._cached_detached_qvalue_params, tensordict, actions)
+        # Not SACLoss's cache of these, which a copied loss would never refresh.
+        values = self._values(self.qvalue_network_params.data, tensordict, actions)
         check_log_probs(log_probs, values)
         loss = (self._alpha * log_probs - values.amin(0)).squeeze(0)
         return self._over_batch(loss, tensordict), {"log_prob": log_probs.detach().squeeze(0)}
@@ -141,7 +142,10 @@ class ContinuousCQL(EnsembleCQLLoss, SACLoss):
             target = self.value_estimator.value_estimate(tensordict.copy(), next_value=next_value)
             target = target.squeeze(-1)
         with self.qvalue_network_params.to_module(self.qvalue_network, preserve_module_state=False):
-            values = stored_action_values(self.qvalue_network, tensordict, self.tensor_keys.action)
+            key = self.tensor_keys.action
+            values = stored_action_values(
+                self.qvalue_network, detach_entries(tensordict, [key]), key
+            )
         loss = distance_loss(values, target.expand_as(values), self.loss_function).sum(0)
         td_error = (values.detach() - target).abs().amax(0)
         return self._over_batch(loss, tensordict), {"td_error": td_error, "values": values}

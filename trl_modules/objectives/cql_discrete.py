@@ -1,5 +1,6 @@
 """`EnsembleCQLLoss` for discrete actions, on top of `DQNLoss`."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -74,6 +75,12 @@ class _GreedyMembers(TensorDictModuleBase):
 
     def allowed(self, states: TensorDictBase, values: torch.Tensor) -> torch.Tensor | None:
         if self.mask_key is None:
+            if states.get("action_mask", None) is not None:
+                warnings.warn(
+                    "EnsembleCQLLoss ignores the entry 'action_mask', so forbidden actions count "
+                    "in the targets and the gap. Pass action_mask_key='action_mask' to apply it.",
+                    stacklevel=2,
+                )
             return None
         mask = read(states, self.mask_key, self.ensemble, "action_mask_key")
         if mask.shape != values.shape[1:]:

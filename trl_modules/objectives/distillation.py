@@ -18,6 +18,9 @@ from trl_modules.critics.queries import check_actor
 from trl_modules.distributions.diag_gaussian import DiagGaussian
 from trl_modules.distributions.eps_categorical import EpsCategorical
 from trl_modules.distributions.multi_head_categorical import MultiHeadCategorical
+from trl_modules.distributions.per_agent import PerAgentDistribution
+from trl_modules.distributions.plackett_luce import PlackettLuce
+from trl_modules.objectives.checked import check_reduction
 from trl_modules.selection.hybrid_distribution import HybridDistribution
 from trl_modules.targets.teacher import TeacherNetwork
 
@@ -61,11 +64,9 @@ class PolicyDistillationLoss(LossModule):
         if isinstance(teacher, TensorDictSequential) and len(teacher) == 1:  # from model_wrap
             teacher = teacher[0] if isinstance(teacher[0], TeacherNetwork) else teacher
         check_actor("teacher", teacher.module if isinstance(teacher, TeacherNetwork) else teacher)
-        if reduction not in ("mean", "sum", "none"):
-            raise ValueError(f"Unknown reduction {reduction!r}. Use 'mean', 'sum' or 'none'.")
         self.student = student
         self.teacher = teacher if isinstance(teacher, TeacherNetwork) else TeacherNetwork(teacher)
-        self.reduction = reduction
+        self.reduction = check_reduction(reduction)
 
     @property
     def functional(self) -> bool:
@@ -97,16 +98,24 @@ def _kl(teacher: Any, student: Any) -> Tensor:
     if isinstance(teacher, HybridDistribution):
         _check_arguments(teacher, student)
         teacher, student = teacher.types, student.types
+    if value_checks_on() and _rules_out(student, teacher):
+        raise ValueError(
+            "The teacher takes actions that the student's mask forbids, so the KL is "
+            "infinite. Give both selectors the same action_mask_key."
+        )
+    return kl
+
+
+def _rules_out(student: Any, teacher: Any) -> bool:
+    """Whether the student forbids an action that the teacher can take."""
+    if isinstance(teacher, PerAgentDistribution):
+        return student.rules_out(teacher)
     if isinstance(teacher, MultiHeadCategorical):
         teacher, student = teacher.heads, student.heads
-    if isinstance(teacher, EpsCategorical) and value_checks_on():
-        forbidden = ~student.allowed & student.allowed.any(-1, keepdim=True)
-        if (forbidden & (teacher.probs > 0)).any():
-            raise ValueError(
-                "The teacher takes actions that the student's mask forbids, so the KL is "
-                "infinite. Give both selectors the same action_mask_key."
-            )
-    return kl
+    if not isinstance(teacher, EpsCategorical | PlackettLuce):
+        return False
+    possible = teacher.allowed if isinstance(teacher, PlackettLuce) else teacher.probs > 0
+    return bool((possible & ~student.allowed & student.allowed.any(-1, keepdim=True)).any())
 
 
 def _comparable(dist: Any) -> Distribution:

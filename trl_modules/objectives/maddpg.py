@@ -7,16 +7,17 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase, TensorDictParams
 from torch import Tensor, nn
-from torchrl.objectives import LossModule, ValueEstimators, distance_loss
+from torchrl.objectives import ValueEstimators, distance_loss
 
 from trl_modules._core.checks import at_least_float32, check_number
-from trl_modules._core.keys import Key
+from trl_modules._core.keys import Key, detach_entries
 from trl_modules.actors.deterministic import DeterministicActor
 from trl_modules.critics.centralized import CentralizedCritic
+from trl_modules.objectives.checked import ShapeCheckedLoss, check_reduction
 from trl_modules.objectives.team_keys import TeamKeys, check_team
 
 
-class MADDPGLoss(LossModule):
+class MADDPGLoss(ShapeCheckedLoss):
     """MADDPG (Lowe et al., 2017), or MATD3 with twin critics and `target_noise`.
 
     ``actors[i]`` and ``critics[i]`` belong to one agent, or to one stacked group whose critic
@@ -31,6 +32,7 @@ class MADDPGLoss(LossModule):
     Both are averaged over the batch and summed over agents, so an agent's gradient does not
     depend on the size of the team. Steps that are False in ``("collector", "mask")`` are
     skipped, and ``"steps_to_next_obs"``, from TorchRL's multi-step transforms, sets the discount.
+    Give those ``done_keys=["done"]``, or they leave ``"terminated"`` at the first step's value.
 
     Args:
         actors: one `DeterministicActor` per agent or group.
@@ -108,18 +110,14 @@ class MADDPGLoss(LossModule):
     ) -> None:
         super().__init__()
         check_team(actors, critics)
-        for name, choice, choices in [
-            ("loss_function", loss_function, ("l2", "l1", "smooth_l1")),
-            ("reduction", reduction, ("mean", "sum", "none")),
-        ]:
-            if choice not in choices:
-                raise ValueError(f"{name} must be one of {choices}; got {choice!r}.")
+        if loss_function not in (choices := ("l2", "l1", "smooth_l1")):
+            raise ValueError(f"loss_function must be one of {choices}; got {loss_function!r}.")
         self.make_value_estimator(gamma=gamma)
         self.loss_function = loss_function
         self.target_noise = check_number("target_noise", target_noise, 0.0)
         self.target_noise_clip = check_number("target_noise_clip", target_noise_clip, 0.0)
         self.logit_penalty = check_number("logit_penalty", logit_penalty, 0.0)
-        self.reduction = reduction
+        self.reduction = check_reduction(reduction)
         self._team = TeamKeys(actors, critics, reward_keys, terminated_keys, valid_keys)
         self.in_keys = self._team.in_keys
         self.out_keys = ["loss_actor", "loss_value", "pred_value", "target_value", "td_error"]
@@ -139,7 +137,8 @@ class MADDPGLoss(LossModule):
         if value_type not in (None, ValueEstimators.TD0) or set(hyperparams) - {"gamma"}:
             raise ValueError(
                 f"MADDPGLoss takes only ValueEstimators.TD0 and gamma; got {value_type} with "
-                f"{hyperparams}. For n-step targets, add TorchRL's MultiStepTransform."
+                f"{hyperparams}. For n-step targets, add TorchRL's MultiStepTransform with "
+                "done_keys=['done']."
             )
         if "gamma" in hyperparams:
             self.gamma = check_number("gamma", hyperparams["gamma"], 0.0, 1.0)
@@ -161,7 +160,7 @@ class MADDPGLoss(LossModule):
 
     def loss_actor(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the actors' loss alone, as delayed policy updates need, and no details."""
-        losses = []
+        tensordict, losses = self._as_stored(tensordict), []
         with (
             self.actor_network_params.to_module(self.actor_network, preserve_module_state=False),
             self.critic_network_params.data.to_module(
@@ -179,7 +178,10 @@ class MADDPGLoss(LossModule):
 
     def loss_value(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the critics' loss alone, and the predictions, targets and errors behind it."""
-        target = self._target(tensordict)
+        tensordict, target = self._as_stored(tensordict), self._target(tensordict)
+        if (valid := self._team.valid(tensordict)) is not None:
+            # An absent agent's reward may be NaN, which masking the loss would not keep out.
+            target = torch.where(valid | target.isfinite(), target, 0.0)
         with self.critic_network_params.to_module(self.critic_network, preserve_module_state=False):
             twins = [critic.values(tensordict) for _, critic in self._pairs()]
         losses = []
@@ -222,6 +224,10 @@ class MADDPGLoss(LossModule):
         discount = self.gamma if steps is None else self.gamma ** steps.to(value.dtype)
         # Not a product with the flag: a terminal observation may hold NaN.
         return reward.to(value.dtype) + torch.where(terminated, 0.0, discount * value)
+
+    def _as_stored(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Actions from a rollout outside ``no_grad`` would lead gradient into their actors."""
+        return detach_entries(tensordict, [actor.action_key for actor, _ in self._pairs()])
 
     def _pairs(self) -> Iterable[tuple[Any, Any]]:
         return zip(self.actor_network, self.critic_network, strict=True)

@@ -12,7 +12,9 @@ from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequ
 from torch import fx, nn
 from torchrl.modules import MLP
 
+from trl_modules.actors.deterministic import DeterministicActor
 from trl_modules.actors.gaussian_mlp import GaussianMLP
+from trl_modules.networks.agent_mlp import AgentLinear
 
 NORMS = (nn.LayerNorm, nn.RMSNorm, nn.BatchNorm1d)
 
@@ -21,7 +23,11 @@ _ACTIVATIONS = {
     *("relu", "relu6", "leakyrelu", "leaky_relu", "prelu", "elu", "selu", "celu", "gelu", "silu"),
     *("mish", "softplus", "softsign", "hardtanh", "hardswish", "tanh", "sigmoid"),
 }
-_OTHER_PER_UNIT = {"dropout", "identity", "add", "sub", "mul", "truediv", "neg", "clamp"}
+_OTHER_PER_UNIT = {
+    *("dropout", "identity", "add", "sub", "mul", "truediv", "neg", "clamp", "square", "pow"),
+    *("abs", "sin", "hardsigmoid", "logsigmoid", "log_sigmoid", "rrelu", "threshold"),
+    *("hardshrink", "softshrink", "tanhshrink"),
+}
 _SHAPE_QUERIES = {"size", "dim", "shape", "ndim", "dtype", "device"}
 
 
@@ -56,6 +62,11 @@ def find_hidden_layers(module: nn.Module) -> list[HiddenLayer]:
     """Every linear layer of `module` whose output reaches another one, in order of use."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, found {type(module).__name__}.")
+    if any(isinstance(child, AgentLinear) for child in module.modules()):
+        raise ValueError(
+            f"This {type(module).__name__} stacks the layers of several agents, whose units "
+            "cannot be told apart. Give each agent a network of its own, without num_agents."
+        )
     walk = _Walk(module)
     if isinstance(module, TensorDictModuleBase):
         walk.keyed(module, {})
@@ -96,6 +107,9 @@ class _Walk:
         inputs = [entries.get(key, _Flow()) for key in module.in_keys]
         if isinstance(module, GaussianMLP):
             outputs: Any = (self.call(module.net, inputs), _Flow())
+        elif isinstance(module, DeterministicActor):
+            encoded = inputs[0] if module.encoder is None else self.call(module.encoder, inputs[:1])
+            outputs = self.mix(_flows(self.call(module.mlp, [encoded])), "the action's squashing")
         elif isinstance(module, TensorDictModule) and isinstance(module.module, nn.Module):
             outputs = self.call(module.module, inputs)
         else:

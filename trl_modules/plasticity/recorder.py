@@ -1,5 +1,6 @@
 """Watching a network's hidden activations."""
 
+import warnings
 from typing import Self
 
 from torch import Tensor, nn
@@ -30,7 +31,14 @@ class FeatureRecorder:
     """
 
     def __init__(self, module: nn.Module, *, keep_graph: bool = False) -> None:
-        self.layers = [layer for layer in find_hidden_layers(module) if layer.outgoing]
+        layers = find_hidden_layers(module)
+        self.layers = [layer for layer in layers if layer.outgoing]
+        for layer in layers:
+            if not layer.outgoing:
+                warnings.warn(
+                    f"The units of layer {layer.name!r} are not recorded: {layer.obstacle}.",
+                    stacklevel=2,
+                )
         self.keep_graph = keep_graph
         self._latest: dict[int, Tensor] = {}
         self._taps: list[Tap] = []

@@ -44,10 +44,12 @@ class UnitReplacer:
                 "each optimizer.step(). Passes without gradient, under vmap or through a copy "
                 "of the network do not count."
             )
+        # A pass that overflowed, whose update a GradScaler skips, must not enter the means.
+        usable = all(state["sums"].isfinite().all() for state in self._states)
         chosen = []
         for index, state in enumerate(self._states):
             if rows := int(state["rows"]):
-                choice = self._choose(index, state["sums"] / rows)
+                choice = self._choose(index, state["sums"] / rows) if usable else None
                 if choice is not None:
                     chosen.append((self._reset.layers[index], *choice))
                 state["sums"].zero_()

@@ -9,7 +9,7 @@ from typing import Any
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
 from torch import nn
 
-from trl_modules._core.keys import Key, parts
+from trl_modules._core.keys import Key, optional_key, parts, sibling
 from trl_modules.memory.base import MemoryModule
 from trl_modules.memory.recurrent import RecurrentModule
 from trl_modules.memory.segment import SegmentModule
@@ -19,12 +19,13 @@ from trl_modules.noise.gaussian import GaussianNoiseModule
 from trl_modules.noise.ou import OUNoiseModule
 from trl_modules.registry.keyed_model import OUTPUT, KeyedModel
 from trl_modules.registry.unpack import ALLOWED, Unpack
-from trl_modules.registry.wrapped import Wrapped, join
+from trl_modules.registry.wrapped import SELECTOR_NAMES, Wrapped, join, selector_setting
 from trl_modules.selection.argmax import ArgmaxSelector
 from trl_modules.selection.eps_greedy import EpsGreedySelector
 from trl_modules.selection.gaussian import GaussianSelector
 from trl_modules.selection.hybrid import HybridSelector
 from trl_modules.selection.hybrid_distribution import ARGS, TYPE
+from trl_modules.selection.selector import Selector
 from trl_modules.selection.softmax import SoftmaxSelector
 from trl_modules.selection.subset import SubsetSelector
 from trl_modules.targets.target_network import TargetNetwork
@@ -34,8 +35,8 @@ Stages = list[Any]
 Options = dict[str, Any]
 
 
-def base(model: nn.Module, **keys: Key) -> Stages:
-    """The stages of ``model``. ``in_key`` and ``out_key`` apply to a plain one."""
+def base(model: nn.Module, **keys: Any) -> Stages:
+    """The stages of ``model``. ``in_key``, ``out_key`` and ``mode`` apply to a plain one."""
     if not (isinstance(model, TensorDictModuleBase) or hasattr(model, "in_keys")):
         return [KeyedModel(model, **keys)]
     if keys:
@@ -44,13 +45,13 @@ def base(model: nn.Module, **keys: Key) -> Stages:
 
 
 def _discrete(make: Callable[..., Any], model: nn.Module, **options: Any) -> Stages:
-    stages = _keyed(model, options)
-    selector, wanted, mask_key = _over_logits(make, options)
-    return [*stages, Unpack(_results(stages), wanted, mask_key), selector]
+    stages = _unselected(model, options)
+    selector, wanted, masks = _over_logits(make, stages, options)
+    return [*stages, Unpack(_results(stages), wanted, masks), selector]
 
 
 def _gaussian(model: nn.Module, **options: Any) -> Stages:
-    stages = _keyed(model, options)
+    stages = _unselected(model, options)
     selector = GaussianSelector(**options)
     return [*stages, Unpack(_results(stages), _moments(selector)), selector]
 
@@ -58,19 +59,24 @@ def _gaussian(model: nn.Module, **options: Any) -> Stages:
 def _hybrid(
     make: Callable[..., Any], gaussian: Options | None, model: nn.Module, **options: Any
 ) -> Stages:
-    stages, noise = _keyed(model, options), []
+    stages, noise = _unselected(model, options), []
     outer = _take(options, "args_key", "args_mask", "return_log_prob", "action_key", "log_prob_key")
     group = parts(outer.get("action_key", "action"))
     if (again := stages[-1].__dict__.get("_build_again")) is not None:
         # DI-engine adds the noise first. Here it follows the selector that writes the arguments.
         stages, noise = stages[:-2], [again(action_key=(*group, ARGS))]
+    if any("_build_again" in part.__dict__ for stage in stages for part in stage.modules()):
+        raise ValueError(
+            "The action_noise inside this model would not reach the hybrid action's arguments. "
+            "Apply action_noise last."
+        )
     args, wanted = None, {"action_args": outer.get("args_key", ARGS)}
     if gaussian is not None:
         own = gaussian | _take(options, "loc_key", "scale_key", "squash", "deterministic")
         args = GaussianSelector(spec=options.get("spec"), action_key=(*group, ARGS), **own)
         wanted = _moments(args, outer.get("return_log_prob", False))
-    types, logits, mask_key = _over_logits(make, options | {"action_key": (*group, TYPE)})
-    unpack = Unpack(_results(stages), logits | wanted, mask_key)
+    types, logits, masks = _over_logits(make, stages, options | {"action_key": (*group, TYPE)})
+    unpack = Unpack(_results(stages), logits | wanted, masks)
     return [*stages, unpack, HybridSelector(types, args, **outer), *noise]
 
 
@@ -143,7 +149,7 @@ def _teacher(model: nn.Module, teacher_cfg: Any = None, **options: Any) -> Stage
 
 
 def _keyed(model: nn.Module, options: Options) -> Stages:
-    return base(model, **_take(options, "in_key", "out_key"))
+    return base(model, **_take(options, "in_key", "out_key", "mode"))
 
 
 def _results(stages: Stages) -> list[Key]:
@@ -157,16 +163,25 @@ def _results(stages: Stages) -> list[Key]:
     return [OUTPUT] if keys[-1:] == [OUTPUT] else keys
 
 
-def _over_logits(make: Callable[..., Any], options: Options) -> tuple[Any, Options, Key | None]:
-    """The selector, what to unpack for it, and the key of the data's mask."""
-    _rename(options, alpha="temperature", shot_number="k")
-    if isinstance(eps := options.get("eps"), Mapping):
-        if set(eps) != set(range(len(eps))):
-            raise ValueError(f"eps as a dict needs the env ids 0 to {len(eps) - 1}, got {[*eps]}.")
-        options["eps"] = [eps[env] for env in range(len(eps))]
-    mask_key = options.pop("action_mask_key", "action_mask")
-    wanted = {"logits": options.get("logits_key", "logits")}
-    return make(action_mask_key=ALLOWED, **options), wanted, mask_key
+def _unselected(model: nn.Module, options: Options) -> Stages:
+    """The stages, less a selector at their end: a second one takes its place."""
+    stages = _keyed(model, options)
+    return stages[:-2] if len(stages) > 2 and isinstance(stages[-1], Selector) else stages
+
+
+def _over_logits(
+    make: Callable[..., Any], stages: Stages, options: Options
+) -> tuple[Any, Options, list[Key]]:
+    """The selector, what to unpack for it, and the keys of the data's masks."""
+    _rename(options, **SELECTOR_NAMES)
+    options = dict(selector_setting(*option) for option in options.items())
+    logits = options.get("logits_key", "logits")
+    near = [*stages[0].in_keys[:1], *(logits if isinstance(logits, list) else [logits])]
+    masks = list(dict.fromkeys(sibling(key, "action_mask") for key in near))
+    if "action_mask_key" in options:
+        given = optional_key("action_mask_key", options.pop("action_mask_key"))
+        masks = [] if given is None else [given]
+    return make(action_mask_key=ALLOWED, **options), {"logits": logits}, masks
 
 
 def _moments(selector: GaussianSelector, with_scale: bool = False) -> Options:

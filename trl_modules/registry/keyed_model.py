@@ -18,13 +18,19 @@ class KeyedModel(TensorDictModuleBase):
     """Calls ``model`` on ``in_key``, and writes whatever it returns under ``out_key``.
 
     A dict becomes a group, and so does a list, with the entries ``"0"``, ``"1"`` and so on.
+    ``mode`` is passed on to a model that takes one, as DI-engine's actor-critics do.
     """
 
     def __init__(
-        self, model: nn.Module, in_key: Key = "observation", out_key: Key = OUTPUT
+        self,
+        model: nn.Module,
+        in_key: Key = "observation",
+        out_key: Key = OUTPUT,
+        mode: str | None = None,
     ) -> None:
         super().__init__()
         self.model = model
+        self._options = {} if mode is None else {"mode": mode}
         self.in_keys = [check_key("in_key", in_key)]
         self.out_keys = [check_key("out_key", out_key)]
 
@@ -32,7 +38,8 @@ class KeyedModel(TensorDictModuleBase):
         x = tensordict.get(self.in_keys[0], None)
         if not isinstance(x, TensorDictBase):
             x = read(tensordict, self.in_keys[0], self, "in_key")
-        return tensordict.set(self.out_keys[0], self._entry(self.model(x), tensordict))
+        result = self.model(x, **self._options)
+        return tensordict.set(self.out_keys[0], self._entry(result, tensordict))
 
     def _entry(self, value: Any, tensordict: TensorDictBase) -> Tensor | TensorDictBase:
         if isinstance(value, Tensor):

@@ -26,7 +26,8 @@ def model_wrap(model: nn.Module, name: str | None = None, **kwargs: Any) -> Wrap
             a dict with DI-engine's entries. The result of a plain one goes under ``"output"``.
         name: a built-in name, or one from `register_wrapper`. ``wrapper_name`` means the same.
         **kwargs: the arguments of the module that the name builds, or DI-engine's names for
-            them. ``in_key`` and ``out_key`` set the keys of a plain model.
+            them. ``in_key`` and ``out_key`` set the keys of a plain model, and ``mode`` is
+            passed to it.
 
     Examples:
         >>> import torch

@@ -20,8 +20,8 @@ ALLOWED = "allowed"
 # For each quantity, the paths at which a model may give it, by preference. "" is the whole result.
 _PATHS = {
     "logits": "logit/action_type logit logits action_value action_type ",
-    "loc": "logit/action_args/mu logit/mu logit/0 action_args/mu mu loc 0 ",
-    "scale": "logit/action_args/sigma logit/sigma logit/1 action_args/sigma sigma scale 1",
+    "loc": "logit/action_args/mu logit/mu logit/0 action_args/mu mu loc ",
+    "scale": "logit/action_args/sigma logit/sigma logit/1 action_args/sigma sigma scale",
     "action_args": "action_args logit/action_args",
     "action": "action action_args ",
     "action_mask": "action_mask",
@@ -38,12 +38,12 @@ class Unpack(TensorDictModuleBase):
     Args:
         written: the ``out_keys`` of the stages before it.
         wanted: the key for each quantity. One that is in ``written`` stays as it is.
-        mask_key: with logits, also write `ALLOWED`: where both the model's mask and this entry
-            of the data allow an action. Either may be absent.
+        mask_keys: with logits, also write `ALLOWED`: where the model's mask and these entries
+            of the data all allow an action. One that is called ``"action_mask"`` may be absent.
     """
 
     def __init__(
-        self, written: Sequence[Key], wanted: Mapping[str, Any], mask_key: Key | None = None
+        self, written: Sequence[Key], wanted: Mapping[str, Any], mask_keys: Sequence[Key] = ()
     ) -> None:
         super().__init__()
         logits = wanted.get("logits", [])
@@ -53,7 +53,7 @@ class Unpack(TensorDictModuleBase):
             for name, key in wanted.items()
             if not isinstance(key, list) and key not in written
         }
-        self._mask_key = mask_key
+        self._mask_keys = list(mask_keys)
         firsts = {place[0] for places in _PLACES.values() for place in places if place}
         named = [key for key in written if parts(key)[0] in firsts]
         # A model's result is one entry, or several with known names.
@@ -62,7 +62,7 @@ class Unpack(TensorDictModuleBase):
         if self._wanted and not self._sources:
             raise ValueError(self._lacks(next(iter(self._wanted)), written))
         given = [key for key in self._logits_keys if key not in self._wanted.values()]
-        self.in_keys = list(dict.fromkeys([*self._sources, *given, *filter(None, [mask_key])]))
+        self.in_keys = list(dict.fromkeys([*self._sources, *given, *mask_keys]))
         self.out_keys = [*self._wanted.values(), *([ALLOWED] if self._logits_keys else [])]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -80,10 +80,9 @@ class Unpack(TensorDictModuleBase):
     def _allowed(self, tensordict: TensorDictBase, result: Any) -> Tensor:
         logits, _ = read_joined(tensordict, self._logits_keys, self, "logits_key")
         allowed = torch.ones_like(logits, dtype=torch.bool)
-        for data, key in ((result, "action_mask"), (tensordict, self._mask_key)):
-            if key is None or isinstance(data, Tensor):
-                continue
-            if key == "action_mask" and data.get(key, None) is None:
+        masks: list[tuple[Any, Key]] = [(tensordict, key) for key in self._mask_keys]
+        for data, key in masks if isinstance(result, Tensor) else [(result, "action_mask"), *masks]:
+            if parts(key)[-1] == "action_mask" and data.get(key, None) is None:
                 continue
             mask, _ = read_joined(data, [key], self, "action_mask_key")
             if mask.shape != logits.shape:
@@ -108,6 +107,6 @@ def _find(result: Any, name: str) -> Any:
         value = result
         for step in place:
             value = value.get(step, None) if isinstance(value, TensorDictBase) else None
-        if isinstance(value, Tensor) or (name == "logits" and is_listing(value)):
+        if isinstance(value, Tensor) or (name == "logits" and place and is_listing(value)):
             return value
     return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tensordict.nn import (
@@ -15,6 +15,7 @@ from torch import nn
 from torchrl.envs import Compose, Transform
 from torchrl.modules import get_primers_from_module
 
+from trl_modules.memory.fork import fork
 from trl_modules.memory.recurrent import RecurrentModule
 from trl_modules.memory.segment import SegmentModule
 from trl_modules.memory.transformer import TransformerMemoryModule
@@ -35,6 +36,7 @@ _INNER = {
     TeacherNetwork: "module",
     TensorDictModule: "module",
 }
+SELECTOR_NAMES = {"alpha": "temperature", "shot_number": "k"}
 # A selector's would skip the stages before it, and read stale logits.
 _NEED_ALL_STAGES = ("get_dist", "log_prob")
 
@@ -64,6 +66,10 @@ class Wrapped(TensorDictSequential):
         for target in targets:
             target.step()
 
+    def fork(self) -> Wrapped:
+        """All stages with the same weights, and an empty memory of their own."""
+        return fork(self)
+
     def make_tensordict_primer(self) -> Transform:
         """The env transform that carries the states of all stages."""
         return get_primers_from_module(self.module, warn=False) or Compose()
@@ -81,8 +87,10 @@ class Wrapped(TensorDictSequential):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_built" in self.__dict__ and not (name.startswith("_") or _defines(self, name)):
-            for holder in self._holders(name):
-                return setattr(holder, name, value)
+            for known, given in (selector_setting(name, value), (name, value)):
+                for holder in self._holders(known):
+                    if known == name or isinstance(holder, ProbabilisticTensorDictModule):
+                        return setattr(holder, known, given)
         return super().__setattr__(name, value)
 
     def _holders(self, name: str) -> Iterator[nn.Module]:
@@ -91,6 +99,17 @@ class Wrapped(TensorDictSequential):
 
 class WrappedActor(Wrapped, ProbabilisticTensorDictSequential):
     """A `Wrapped` that ends in a selector, so TorchRL's policy-gradient losses can train it."""
+
+
+def selector_setting(name: str, value: Any) -> tuple[str, Any]:
+    """One of DI-engine's arguments of a selector, as ours. Any other is returned as it is."""
+    if name == "eps" and isinstance(value, Mapping):
+        if set(value) != set(range(len(value))):
+            raise ValueError(
+                f"eps as a dict needs the env ids 0 to {len(value) - 1}, got {[*value]}."
+            )
+        value = [value[env] for env in range(len(value))]
+    return SELECTOR_NAMES.get(name, name), value
 
 
 def join(stages: Sequence[Any]) -> Wrapped:

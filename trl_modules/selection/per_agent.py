@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite
 
-from trl_modules._core.checks import Probe, all_clear, check_int
+from trl_modules._core.checks import Probe, all_clear, check_int, first_row
 from trl_modules._core.keys import Key
 from trl_modules._core.modes import exploring
 from trl_modules.distributions.per_agent import PerAgentDistribution
@@ -132,5 +132,11 @@ class PerAgentSelector(Selector):
 
     def _explain(self, dist: PerAgentDistribution, logits: Tensor, td: TensorDictBase) -> None:
         self._inputs.refuse_nan(torch.isnan(logits).any(-1))
+        centre = dist.deterministic_sample
+        if not (finite := centre.isfinite().all(-1)).all():
+            raise ValueError(
+                f"A continuous agent's parameters are infinite in {first_row(~finite)}. Check the "
+                "observations and the weights."
+            )
         if self.fallback_action is None:
             self._inputs.refuse_stuck(dist.nothing_allowed, td)

@@ -130,8 +130,13 @@ def _by_group(
         return check_key(argument, keys)
     keys = [check_key(argument, key) for key in keys]
     # By name where names decide, so that a list in another order cannot swap two groups.
-    named = {parts(key)[:-1]: key for key in keys}
     paths = {group.group for group in groups}
+
+    def owner(key: Key) -> tuple[str, ...]:
+        above = [parts(key)[:depth] for depth in range(len(parts(key)) - 1, 0, -1)]
+        return next((path for path in above if path in paths), parts(key)[:-1])
+
+    named = {owner(key): key for key in keys}
     by_name = len(paths) == len(groups) and len(named) == len(keys) and set(named) <= paths
     if keys and by_name and (len(keys) == len(groups) or not complete):
         return [named.get(group.group) for group in groups]
