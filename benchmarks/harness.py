@@ -48,6 +48,7 @@ class Row:
         bare_bar: the largest acceptable ratio of our time to the bare time; None if there is none.
         frames: for a whole loop, the frames in one call, so that the table gives frames a second.
         grad: whether the work needs gradients.
+        patience: how many times longer than other rows to measure, for slow calls.
     """
 
     name: str
@@ -57,6 +58,7 @@ class Row:
     bare_bar: float | None = None
     frames: int | None = None
     grad: bool = False
+    patience: int = 1
 
 
 @dataclass(frozen=True)

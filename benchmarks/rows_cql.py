@@ -171,6 +171,7 @@ ROWS = [
         1.25,
         partial(contest, width, False),
         grad=True,
+        patience=3,
     )
     for width in (256, 64)
 ]

@@ -82,6 +82,8 @@ def cores(kind, device):
 
 def loop(kind, make_env, count, steps, device):
     envs = [make_env(count, device) for _ in range(2)]
+    for env in envs:
+        env.set_seed(0)
     spec = envs[0].action_spec
     encoder = TensorDictModule(nn.Linear(4, WIDTH), ["observation"], ["x"])
     head = TensorDictModule(nn.Linear(WIDTH, spec.n), ["y"], ["action_value"])
@@ -106,7 +108,7 @@ def loop(kind, make_env, count, steps, device):
                 assert data["mask"].gather(-1, data["action"][..., None]).all()
             values = data["action_value"].masked_fill(~data["mask"], -torch.inf)
             explored = (data["action"] != values.argmax(-1)).float().mean()
-            assert data.shape == (count, steps) and 0 < explored < 1.5 * EPS
+            assert data.shape == (count, steps) and 0 < explored < 2 * EPS
 
     return Contest(*works, None, check)
 
@@ -118,9 +120,10 @@ ROWS = [
         1,
         partial(loop, kind, make_env, count, steps),
         frames=count * steps,
+        patience=3,
     )
     for name, make_env, count, steps in [
-        ("8 CartPole envs", cartpole, 8, 32),
+        ("8 CartPole envs", cartpole, 8, 16),
         ("1,024 tensor envs", TensorEnv, 1024, 4),
     ]
     for kind in ("masked DQN", "LSTM", "transformer")

@@ -28,7 +28,7 @@ def measure_row(row: Row, device: torch.device, seconds: float) -> dict:
     works = [contest.ours, contest.peer] + ([] if contest.bare is None else [contest.bare])
     with torch.set_grad_enabled(row.grad):
         contest.check()
-        ours, peer, *rest = median_times(works, device, seconds)
+        ours, peer, *rest = median_times(works, device, seconds * row.patience)
     bare = rest[0] if rest else None
     misses = row.bar is not None and peer / ours < row.bar
     misses |= row.bare_bar is not None and ours / bare > row.bare_bar

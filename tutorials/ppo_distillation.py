@@ -63,7 +63,7 @@ def train_teacher(run: Run, test_env: EnvBase) -> ProbabilisticTensorDictSequent
         score = greedy_returns(test_env, policy).mean()
         run.log(greedy_return=score, **tm.plasticity_metrics(policy, data, prefix="actor"))
         # One good test can be luck.
-        steady = min(row["greedy_return"] for row in run.rows[-3:]) >= GOAL
+        steady = min(row["greedy_return"] for row in run.rows[-5:]) >= GOAL
         if steady or run.frames >= args.frames:
             break
     collector.shutdown()

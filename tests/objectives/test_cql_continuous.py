@@ -45,7 +45,7 @@ def test_the_conservative_term_equals_a_plain_loop_on_asymmetric_bounds(size):
     batch = transitions(False, 3).apply(lambda x: x.double() if x.is_floating_point() else x)
     calls = inputs_of(critics.members[0])
     term = loss(batch)["loss_cql"]
-    here, after, uniform = calls[-1][1].reshape(3, 2, 3, 2)
+    here, after, uniform = (call[1].reshape(2, 3, 2) for call in calls[-3:])
     assert ((uniform >= LOW) & (uniform <= HIGH)).all()
 
     expected = 0.0
@@ -79,16 +79,16 @@ def test_uniform_samples_cover_the_bounds_with_their_log_density():
 
     def zero_on_uniform_samples_and_data(observation, action):
         values = torch.zeros(len(action), 1)
-        if len(action) == 3000:
-            values[:2000] = -torch.inf
-            uniform.append(action[2000:])
+        if len(action) == 1000:  # the two policies' samples, then the uniform ones
+            uniform.append(action)
+            values -= 0 if len(uniform) == 3 else torch.inf
         return values
 
     uniform = []
     critics.members[0].forward = zero_on_uniform_samples_and_data
     gap = loss(transitions(False, 100))["loss_cql"].item()
     assert math.log(10) - gap == pytest.approx(-2.7726, abs=1e-4)
-    for dimension in uniform[0].T:
+    for dimension in uniform[2].T:
         assert torch.histc(dimension, 4, -2, 2).tolist() == pytest.approx([250] * 4, abs=50)
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,7 +55,10 @@ def draw(
     lowest = _FLOAT32_MIN if masked.dtype == torch.float32 else torch.finfo(masked.dtype).min
     if greedy and not with_log_prob:
         # Both cases are uniform over the logits that reach a bar: the best, or any finite value.
-        bar = best.masked_fill(torch.rand_like(best) < eps, lowest) if mixed else best
+        bar = best
+        if mixed:
+            coin = torch.rand_like(best).lt(_scalar(eps, best.dtype))
+            bar = torch.where(coin, _scalar(lowest, best.dtype), best)
         return _pick(_reaches(masked, bar), position, exact=True)[0], None
 
     weights = _reaches(masked, best) if greedy else _softmax_weights(masked, best, temperature)
@@ -67,6 +72,18 @@ def draw(
         return action, None
     share = weights.gather(-1, action) / weights.sum(-1, keepdim=True)
     return action, ((1 - eps) * share + eps / allowed.sum(-1, keepdim=True)).log_()
+
+
+def _scalar(value: Any, dtype: torch.dtype) -> Any:
+    """A number as a 0-d tensor, which halves the cost of an operation on a small batch."""
+    if isinstance(value, Tensor) or not values_readable():
+        return value
+    return _cached_scalar(value, dtype)
+
+
+@lru_cache(maxsize=16)
+def _cached_scalar(value: float, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(value, dtype=dtype, device="cpu")
 
 
 def _reaches(masked: Tensor, bar: Tensor | float) -> Tensor:
@@ -90,9 +107,9 @@ def _pick(weights: Tensor, position: Tensor, exact: bool) -> tuple[Tensor, Tenso
     if not (exact or weights.is_cpu):
         # A parallel scan rounds unevenly, which could give a sliver to an action of weight 0.
         running = (running * (weights > 0)).cummax(-1).values
-    total = running[..., -1:]
+    total = running.narrow(-1, -1, 1)
     # The product rounds to less than the total, so the index is in range and has weight.
-    target = position * total
     if values_readable():
-        return torch.searchsorted(running.contiguous(), target.contiguous(), right=True), total
-    return (running <= target).sum(-1, keepdim=True), total
+        target = position.mul_(total).contiguous()
+        return torch.searchsorted(running.contiguous(), target, right=True), total
+    return (running <= position * total).sum(-1, keepdim=True), total

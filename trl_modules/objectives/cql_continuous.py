@@ -161,8 +161,7 @@ class ContinuousCQL(EnsembleCQLLoss, SACLoss):
             uniform = torch.lerp(low, high, torch.rand_like(here))
             log_widths = (high - low).to(log_here.dtype).log().expand_as(here)
             log_uniform = -log_widths.flatten(log_here.ndim).sum(-1)
-        actions = torch.cat([here, after, uniform])
-        values = self._values(self.qvalue_network_params, tensordict, actions)
+        values = self._values(self.qvalue_network_params, tensordict, here, after, uniform)
         return (values - torch.cat([log_here, log_after, log_uniform])).logsumexp(1)
 
     def _policy(self, tensordict: TensorDictBase) -> Distribution:
@@ -173,7 +172,8 @@ class ContinuousCQL(EnsembleCQLLoss, SACLoss):
     def _next_policy(self, tensordict: TensorDictBase) -> Distribution:
         return self._policy(tensordict["next"])
 
-    def _values(self, params: TensorDictBase, states: TensorDictBase, actions: Tensor) -> Tensor:
-        ensemble = self.qvalue_network
+    def _values(self, params: TensorDictBase, states: TensorDictBase, *actions: Tensor) -> Tensor:
+        ensemble, key = self.qvalue_network, self.tensor_keys.action
         with params.to_module(ensemble, preserve_module_state=False):
-            return given_action_values(ensemble, states, actions, self.tensor_keys.action)
+            # A pass for each group is faster than one for all, whose activations outgrow the cache.
+            return torch.cat([given_action_values(ensemble, states, a, key) for a in actions], 1)
