@@ -9,16 +9,18 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from weakref import WeakSet
 
 import gymnasium as gym
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torchrl.envs import EnvBase, ExplorationType, GymWrapper, SerialEnv, set_exploration_type
 from tqdm import tqdm
 
 logging.getLogger("torchrl").setLevel(logging.WARNING)
+_started: WeakSet[EnvBase] = WeakSet()
 
 
 def make_parser(description: str | None, frames: int) -> argparse.ArgumentParser:
@@ -57,6 +59,15 @@ def gym_envs(
     return env
 
 
+def restart(env: EnvBase) -> TensorDictBase:
+    """Resets all envs. A vector env's plain ``reset()`` can return old observations."""
+    if env not in _started:  # TorchRL refuses the flags below until the env has stepped
+        _started.add(env)
+        return env.reset()
+    everyone = torch.ones(*env.batch_size, 1, dtype=torch.bool, device=env.device)
+    return env.reset(TensorDict(_reset=everyone, batch_size=env.batch_size, device=env.device))
+
+
 @torch.no_grad()
 def greedy_returns(
     env: EnvBase, policy: Callable[[TensorDictBase], TensorDictBase]
@@ -67,7 +78,7 @@ def greedy_returns(
     """
     returns = torch.zeros(env.batch_size.numel())
     playing = torch.ones_like(returns, dtype=torch.bool)
-    now = env.reset()
+    now = restart(env)
     with set_exploration_type(ExplorationType.DETERMINISTIC):
         while playing.any():
             step, now = env.step_and_maybe_reset(policy(now))

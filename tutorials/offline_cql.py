@@ -6,7 +6,7 @@ state. The learners never act in the env, except to be tested.
 
 import gymnasium as gym
 import torch
-from common import Run, greedy_returns, gym_envs, make_parser, positive
+from common import Run, greedy_returns, gym_envs, make_parser, positive, restart
 from tensordict import TensorDict
 from tensordict.nn import (
     ProbabilisticTensorDictSequential,
@@ -75,7 +75,9 @@ def read_minari(name):
 def estimate_and_truth(env, actor, critics):
     """At the first steps of greedy episodes: the critics' Q, and the return that followed."""
     with set_exploration_type(ExplorationType.DETERMINISTIC):
-        episodes = env.rollout(200, actor, break_when_any_done=False)
+        episodes = env.rollout(
+            200, actor, auto_reset=False, tensordict=restart(env), break_when_any_done=False
+        )
     done = episodes["next", "done"][..., 0]
     in_first_episode = done.cumsum(1) - done.long() == 0
     discounts = GAMMA ** torch.arange(200, device=done.device) * in_first_episode
