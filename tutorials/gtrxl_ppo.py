@@ -98,7 +98,9 @@ def draw_attention(axes, actor, args):
     """Where the trained GTrXL looks during one episode, as the mean of its heads."""
     episode = task_envs(TASK, 1, args.seed + 2000, args.device, actor).rollout(1000, actor)
     attention = actor[0].transformer.attention_by_distance(episode["observation"][0])
-    image = axes.imshow(attention.mean((1, 2)).T.cpu(), origin="lower", aspect="auto", cmap="magma")
+    image = axes.imshow(
+        attention.mean((1, 2)).T.cpu().numpy(), origin="lower", aspect="auto", cmap="magma"
+    )
     axes.set(xlabel="step of the episode", ylabel="steps back")
     axes.figure.colorbar(image, label="attention")
 

@@ -53,7 +53,10 @@ def train_teacher(run: Run, test_env: EnvBase) -> ProbabilisticTensorDictSequent
         # It changes the weights in place, so the loss and the collector both see the new units.
         after_step = tm.ContinualBackprop(policy, optimizer).step
     collector = Collector(
-        make_env(args, args.seed), policy, frames_per_batch=FRAMES_PER_BATCH, total_frames=-1
+        make_env(args, args.seed),
+        policy,
+        frames_per_batch=FRAMES_PER_BATCH,
+        auto_register_policy_transforms=False,
     )
     for batch in collector:
         with torch.no_grad():
@@ -84,6 +87,7 @@ def distil(
         student,
         frames_per_batch=FRAMES_PER_BATCH,
         total_frames=args.student_frames,
+        auto_register_policy_transforms=False,
     )
     for batch in collector:
         data = batch.reshape(-1)
