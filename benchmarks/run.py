@@ -87,7 +87,7 @@ def chart(results: list[dict]) -> Figure:
     axes.plot([x for x, _ in bars], [y for _, y in bars], "k|", markersize=11)
     labels = [f"{r['name']}: {ratio:.1f}" for r, ratio in zip(results, ratios, strict=True)]
     axes.set_yticks(range(len(results)), labels, fontsize="small")
-    axes.set(xscale="log", xlabel="peer's time over ours (tick: the bar; orange: a bar missed)")
+    axes.set(xscale="log", xlabel="peer's time over ours\n(tick: the bar; orange: missed)")
     axes.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
     axes.set_ylim(len(results) - 0.5, -0.5)
     return figure
