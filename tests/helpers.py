@@ -3,6 +3,9 @@
 import csv
 import importlib
 import math
+import subprocess
+import sys
+from pathlib import Path
 
 import torch
 from torchrl.collectors import Collector
@@ -40,3 +43,11 @@ def collect(env, policy, frames=48):
         return next(iter(collector)).clone()
     finally:
         collector.shutdown()
+
+
+def assert_resumes_exactly(module, folder):
+    """Runs ``module`` in a new process. Its ``resumed.pt`` must equal ``unbroken.pt``."""
+    command = [sys.executable, "-m", module, str(folder)]
+    subprocess.run(command, check=True, cwd=Path(__file__).parent.parent)
+    ends = [torch.load(folder / f"{end}.pt", weights_only=True) for end in ("resumed", "unbroken")]
+    torch.testing.assert_close(*ends, rtol=0, atol=0)

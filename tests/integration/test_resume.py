@@ -1,6 +1,5 @@
 """A run with schedules, OU noise, memory, a target and ContinualBackprop resumes exactly."""
 
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from torchrl.envs import PendulumEnv, StepCounter
 from torchrl.modules import MLP, get_env_transforms_from_module, set_recurrent_mode
 
 import trl_modules as tm
+from tests.helpers import assert_resumes_exactly
 
 
 class Agent:
@@ -94,12 +94,7 @@ def test_a_new_process_takes_the_same_actions_and_reaches_the_same_state(tmp_pat
     assert agent.now["step_count"] == 6  # in mid-episode, and between two target copies
     torch.save(agent.state(), tmp_path / "half.pt")
     finish(agent, tmp_path / "unbroken.pt")
-    command = [sys.executable, "-m", "tests.integration.test_resume", str(tmp_path)]
-    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
-    ends = [
-        torch.load(tmp_path / f"{end}.pt", weights_only=True) for end in ("resumed", "unbroken")
-    ]
-    torch.testing.assert_close(*ends, rtol=0, atol=0)
+    assert_resumes_exactly("tests.integration.test_resume", tmp_path)
 
 
 def test_a_state_that_does_not_fit_is_refused_by_name():

@@ -1,6 +1,5 @@
 """Plasticity tools, CQL and distillation go on in a new process as if they had never stopped."""
 
-import subprocess
 import sys
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import torch
 from torchrl.objectives import SoftUpdate
 
 import trl_modules as tm
+from tests.helpers import assert_resumes_exactly
 from tests.objectives.cql_setups import actor, make_loss, total, transitions
 
 
@@ -74,12 +74,7 @@ def test_a_new_process_reaches_the_same_state_as_the_unbroken_run(tmp_path):
     replaced = train(parts, 7)
     assert replaced["continuous"] and replaced["distillation"]
     save(parts, tmp_path / "unbroken.pt")
-    command = [sys.executable, "-m", "tests.integration.test_resume_losses", str(tmp_path)]
-    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
-    ends = [
-        torch.load(tmp_path / f"{name}.pt", weights_only=True) for name in ("resumed", "unbroken")
-    ]
-    torch.testing.assert_close(*ends, rtol=0, atol=0)
+    assert_resumes_exactly("tests.integration.test_resume_losses", tmp_path)
 
 
 @pytest.mark.parametrize("discrete", [False, True])

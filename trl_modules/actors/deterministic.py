@@ -21,7 +21,7 @@ from trl_modules.distributions.multi_head_categorical import join_heads, stack_h
 from trl_modules.distributions.team import is_continuous
 from trl_modules.networks.agent_mlp import agent_mlp
 from trl_modules.schedules import Schedule, Values
-from trl_modules.selection.masked_logits import MaskedLogits
+from trl_modules.selection.masked_logits import not_done, refuse_nan
 from trl_modules.tunable import TunableModule
 
 
@@ -164,9 +164,8 @@ class DeterministicActor(TunableModule):
         best = logits if not self.discrete else self._heads(logits, tensordict).amax(-1)
 
         def explain() -> None:
-            rows = MaskedLogits(self.action_key, None)
-            rows.refuse_nan(best.isnan().any(-1))
-            stuck = rows.not_done((best == -torch.inf).any(-1), tensordict)
+            refuse_nan([self.action_key], best.isnan().any(-1))
+            stuck = not_done(self.action_key, (best == -torch.inf).any(-1), tensordict)
             if self.action_mask_key is not None and stuck.any():
                 raise ValueError(
                     f"No action is allowed in {first_row(stuck)} of {self.action_mask_key!r}. "

@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 
 from trl_modules._core.checks import check_int
 from trl_modules._core.keys import Key, read
+from trl_modules._core.rows import over_rows
 from trl_modules.memory.place import MASK_KEY
 
 
@@ -53,7 +54,7 @@ def normalize_advantage(
     mask = batch.get(mask_key, None)
     if mask is None:
         mask = torch.ones_like(advantage, dtype=torch.bool)
-    mask = mask.reshape(mask.shape + (1,) * (advantage.ndim - mask.ndim)).expand_as(advantage)
+    mask = over_rows(mask, advantage).expand_as(advantage)
     kept = advantage[mask].to(torch.promote_types(advantage.dtype, torch.float32))
     if not kept.numel():
         raise ValueError(f"{mask_key!r} is False everywhere, so there is nothing to normalise.")

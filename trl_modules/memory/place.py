@@ -24,6 +24,7 @@ from torch import Tensor
 
 from trl_modules._core.constants import Constant
 from trl_modules._core.keys import Key, parts, sibling
+from trl_modules._core.rows import over_rows
 
 EPISODE, POSITION, OWNER, MARKS = range(4)
 WIDTH = 4
@@ -75,7 +76,7 @@ def with_mark(place: Tensor, mark: int, where: Tensor | None = None) -> Tensor:
     """Return ``place`` with ``mark`` set, everywhere or only ``where`` (shaped like the batch)."""
     bits = _BITS[mark].like(place)
     if where is not None:
-        bits = bits * where.reshape(*where.shape, *[1] * (place.ndim - where.ndim))
+        bits = bits * over_rows(where, place)
     return place | bits
 
 

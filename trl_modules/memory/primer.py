@@ -11,6 +11,7 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import TensorDictPrimer
 
 from trl_modules._core.keys import Key, parts
+from trl_modules._core.rows import where_rows
 from trl_modules.memory.place import EPISODE, OWNER, WIDTH, new_episode_labels
 
 
@@ -106,8 +107,7 @@ class StatePrimer(TensorDictPrimer):
             value = value.to(tensordict_reset.device or value.device)
             old = tensordict.get(key, None)
             if reset is not None and old is not None:
-                flag = reset.reshape(*reset.shape, *[1] * (value.ndim - reset.ndim))
-                value = torch.where(flag.to(old.device), value.to(old.device), old)
+                value = where_rows(reset.to(old.device), value.to(old.device), old)
             self._set(tensordict_reset, key, value)
         return tensordict_reset
 

@@ -11,6 +11,7 @@ from torchrl.envs import TensorDictPrimer
 
 from trl_modules._core.keys import Key, optional_key, read
 from trl_modules._core.modes import in_vmap
+from trl_modules._core.rows import where_rows
 from trl_modules.memory.across_vmap import anywhere, in_any_copy
 from trl_modules.memory.base import MemoryModule
 from trl_modules.memory.cells import adapt
@@ -197,7 +198,4 @@ class RecurrentModule(MemoryModule):
 
 def _choose(flag: Tensor, where_set: list[Tensor], elsewhere: list[Tensor]) -> list[Tensor]:
     """Pick between two states by a flag on their leading dimensions."""
-    return [
-        torch.where(flag.reshape(flag.shape + (1,) * (a.ndim - flag.ndim)), a, b)
-        for a, b in zip(where_set, elsewhere, strict=True)
-    ]
+    return [where_rows(flag, a, b) for a, b in zip(where_set, elsewhere, strict=True)]

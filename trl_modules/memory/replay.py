@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_modules._core.keys import Key, parts
+from trl_modules._core.rows import where_rows
 from trl_modules.memory.across_vmap import anywhere, in_any_copy
 from trl_modules.memory.carry import Carry
 from trl_modules.memory.place import AS_STORED, OWN_OUTPUT
@@ -56,7 +57,7 @@ class Replay:
         has_context = (offset >= context_len) | (position - offset <= 1)
         lacking = ~inert & ~has_context[:, self._skip :]
         self._live = ~inert & ~lacking
-        self._copied = lacking & ~known & stretches.repeats
+        self._copied = lacking & ~known & stretches.repeats()
         lacking = lacking & ~self._copied
         self._computed = self._live | (lacking & ~known)
         if anywhere(lacking):
@@ -105,7 +106,7 @@ class Replay:
         if carried is None:
             carried = torch.zeros_like(remembered)
         follows_live = live & ~self._stretches.start
-        own = _where(follows_live, remembered.roll(1, 1), carried[:, self._skip :])
+        own = where_rows(follows_live, remembered.roll(1, 1), carried[:, self._skip :])
         keep = slice(-max(self._context_len, 1), None)
         start = self._start[:, keep]
         handover["tail"] = {
@@ -121,7 +122,7 @@ class Replay:
         latest, start = tail["remembered"], self._stretches.start
         if carried is None:
             carried = latest.new_zeros(*start.shape, *latest.shape[2:])
-        first = _where(tail["live"] & ~start[:, :1], latest, carried[:, :1])
+        first = where_rows(tail["live"] & ~start[:, :1], latest, carried[:, :1])
         return torch.cat([tail["carried"], first, carried[:, 1:]], 1)
 
     def _stored_outputs(
@@ -138,7 +139,7 @@ class Replay:
         here = stretches.to_rows(here.detach())
         handed_on = (~own & ~stretches.start)[:, 1:]
         known = own | torch.cat([handed_on, torch.zeros_like(own[:, :1])], 1)
-        return _where(own, here, here.roll(-1, 1)), known
+        return where_rows(own, here, here.roll(-1, 1)), known
 
     def _report(
         self,
@@ -199,12 +200,10 @@ class Replay:
             values = torch.cat([values.new_zeros(1, *values.shape[1:]), values])[source]
         rows = values.unflatten(0, self._start.shape)[:, self._skip :]
         if anywhere(~where):
-            rows = _where(where, rows, rows.detach() if stored is None else stored.to(rows.dtype))
+            rows = where_rows(
+                where, rows, rows.detach() if stored is None else stored.to(rows.dtype)
+            )
         return rows.flatten(0, 1)
 
     def _unrolled(self, steps: Tensor) -> Tensor:
         return self._stretches.from_steps(steps)
-
-
-def _where(flag: Tensor, where_set: Tensor, elsewhere: Tensor) -> Tensor:
-    return torch.where(flag.reshape(flag.shape + (1,) * (where_set.ndim - 2)), where_set, elsewhere)

@@ -81,7 +81,6 @@ class Stretches:
             applies at 0, the stored one elsewhere.
         marks: the mark bits of each step.
         padding: whether a step is zero padding.
-        repeats: whether a step is the one before it again, as n-step returns make at an end.
         handover: in joined calls, a dict for what the module's next call needs; otherwise None.
     """
 
@@ -114,11 +113,8 @@ class Stretches:
         elif place is not None and from_initial and anywhere(place[..., POSITION].amax() == 0):
             place, self.padding = None, torch.zeros_like(is_init)  # primed, but it never acted
 
-        self._derived = place is None or from_initial
-        self.repeats = torch.zeros_like(is_init)
-        if place is not None and not from_initial:
-            same = (place[:, 1:, :MARKS] == place[:, :-1, :MARKS]).all(-1)
-            self.repeats = torch.cat([self.repeats[:, :1], same], 1)
+        # None where the places are derived here, not taken from the data.
+        self._place = None if from_initial else place
         if place is None:
             self.start = is_init | self._after_done(tensordict, last, from_initial)
         else:
@@ -149,6 +145,14 @@ class Stretches:
             if place is not None:
                 self.handover["place"] = place[:, -1:]
 
+    def repeats(self) -> Tensor:
+        """Whether a step is the one before it again, as n-step returns make at an end."""
+        none = torch.zeros_like(self.start)
+        if self._place is None:
+            return none
+        same = (self._place[:, 1:, :MARKS] == self._place[:, :-1, :MARKS]).all(-1)
+        return torch.cat([none[:, :1], same], 1)
+
     def to_rows(self, tensor: Tensor) -> Tensor:
         """``[*lead, ...]`` as ``[rows, T, ...]``."""
         ndim = len(self._lead)
@@ -169,7 +173,7 @@ class Stretches:
     def write_next_place(self, tensordict: TensorDictBase) -> None:
         """Tell the ``"next"`` side about these stretches, unless the data does already."""
         carry = self._carry
-        if self._derived:
+        if self._place is None:
             episode = self.start.flatten().cumsum(0)
             place = make_place(episode, self.position.flatten() + 1, -carry.owner)
             tensordict.set(carry.next_place_key, self.from_steps(with_mark(place, DERIVED)))

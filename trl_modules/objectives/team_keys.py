@@ -10,8 +10,8 @@ from torch import Tensor
 from trl_modules._core.keys import Key, optional_key, parts
 from trl_modules.actors.deterministic import DeterministicActor
 from trl_modules.critics.centralized import CentralizedCritic
+from trl_modules.memory.place import MASK_KEY
 
-_STEP_MASK = ("collector", "mask")
 _STEPS = "steps_to_next_obs"
 
 
@@ -78,7 +78,7 @@ class TeamKeys:
         keys += [("next", *parts(key)) for key in seen]
         keys += [key for options in (*self.rewards, *self.terminated) for key in options]
         keys += [key for key in self.valid_keys if key is not None]
-        self.in_keys = list(dict.fromkeys([*keys, _STEP_MASK, _STEPS]))
+        self.in_keys = list(dict.fromkeys([*keys, MASK_KEY, _STEPS]))
 
     def outcome(self, td: TensorDictBase) -> tuple[Tensor, Tensor]:
         """Return each agent's reward, and whether it terminated."""
@@ -92,7 +92,7 @@ class TeamKeys:
 
     def valid(self, td: TensorDictBase) -> Tensor | None:
         """Return which agents count at each step, or None if all do."""
-        steps = td.get(_STEP_MASK, None)
+        steps = td.get(MASK_KEY, None)
         if steps is None and not any(self.valid_keys):
             return None
         if steps is None:

@@ -19,16 +19,18 @@ ALLOWED = "allowed"
 
 # For each quantity, the paths at which a model may give it, by preference. "" is the whole result.
 _PATHS = {
-    "logits": "logit/action_type logit logits action_value action_type ",
-    "loc": "logit/action_args/mu logit/mu logit/0 action_args/mu mu loc ",
-    "scale": "logit/action_args/sigma logit/sigma logit/1 action_args/sigma sigma scale",
-    "action_args": "action_args logit/action_args",
-    "action": "action action_args ",
-    "action_mask": "action_mask",
+    "logits": ["logit/action_type", "logit", "logits", "action_value", "action_type", ""],
+    "loc": ["logit/action_args/mu", "logit/mu", "logit/0", "action_args/mu", "mu", "loc", ""],
+    "scale": [
+        *("logit/action_args/sigma", "logit/sigma", "logit/1"),
+        *("action_args/sigma", "sigma", "scale"),
+    ],
+    "action_args": ["action_args", "logit/action_args"],
+    "action": ["action", "action_args", ""],
+    "action_mask": ["action_mask"],
 }
 _PLACES = {
-    name: [tuple(filter(None, path.split("/"))) for path in paths.split(" ")]
-    for name, paths in _PATHS.items()
+    name: [tuple(filter(None, path.split("/"))) for path in paths] for name, paths in _PATHS.items()
 }
 
 

@@ -22,7 +22,7 @@ from trl_modules.distributions.multi_head_categorical import (
     join_heads,
     stack_heads,
 )
-from trl_modules.selection.masked_logits import MaskedLogits, fallback_indices
+from trl_modules.selection.masked_logits import MaskedLogits, fallback_indices, not_done, refuse_nan
 from trl_modules.selection.selector import Selector
 
 Heads = tuple[int, ...] | None
@@ -196,10 +196,10 @@ class DiscreteSelector(Selector):
 
     def _explain(self, best: Tensor, nvec: Heads, tensordict: TensorDictBase) -> None:
         best = best if nvec is None else best.squeeze(-1)
-        self._inputs.refuse_nan(best.isnan().any(-1))
+        refuse_nan(self._inputs.logits_keys, best.isnan().any(-1))
         if self._fallback is not None:
             return
-        empty = self._inputs.not_done((best == -torch.inf).any(-1), tensordict)
+        empty = not_done(self._inputs.logits_keys[0], (best == -torch.inf).any(-1), tensordict)
         if empty.any():
             raise ValueError(
                 f"No action is allowed in {first_row(empty)} of {self._inputs.name}"

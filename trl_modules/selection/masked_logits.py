@@ -60,27 +60,6 @@ class MaskedLogits:
         """The logits' keys, for a message."""
         return _name(self.logits_keys)
 
-    def refuse_nan(self, rows: Tensor) -> None:
-        """Raises if any of ``rows`` is True."""
-        if rows.any():
-            raise ValueError(
-                f"{self.name} holds NaN in {first_row(rows)}. Check the observations and the "
-                "weights; a learning rate that is too high is a common cause."
-            )
-
-    def not_done(self, rows: Tensor, tensordict: TensorDictBase) -> Tensor:
-        """Those of ``rows`` that neither their group's ``done`` nor the root's ends."""
-        for key in (sibling(self.logits_keys[0], "done"), "done"):
-            done = tensordict.get(key, None)
-            if done is None:
-                continue
-            shape = tuple(done.shape)
-            while shape and shape[-1] == 1:
-                shape = shape[:-1]
-            if shape == rows.shape[: len(shape)]:
-                rows = rows & ~done.bool().reshape(shape + (1,) * (rows.ndim - len(shape)))
-        return rows
-
     def _warn_of_unused_mask(self, tensordict: TensorDictBase, reader: object) -> None:
         key = self._unused_mask
         if tensordict.get(key, None) is not None:
@@ -90,6 +69,29 @@ class MaskedLogits:
                 f"actions. Pass action_mask_key={key!r} to apply it.",
                 stacklevel=2,
             )
+
+
+def refuse_nan(keys: Sequence[Key], rows: Tensor) -> None:
+    """Raises if any of ``rows`` of the entries ``keys`` is True."""
+    if rows.any():
+        raise ValueError(
+            f"{_name(keys)} holds NaN in {first_row(rows)}. Check the observations and the "
+            "weights; a learning rate that is too high is a common cause."
+        )
+
+
+def not_done(key: Key, rows: Tensor, tensordict: TensorDictBase) -> Tensor:
+    """Those of ``rows`` that neither the ``done`` beside ``key`` nor the root's ends."""
+    for done_key in (sibling(key, "done"), "done"):
+        done = tensordict.get(done_key, None)
+        if done is None:
+            continue
+        shape = tuple(done.shape)
+        while shape and shape[-1] == 1:
+            shape = shape[:-1]
+        if shape == rows.shape[: len(shape)]:
+            rows = rows & ~done.bool().reshape(shape + (1,) * (rows.ndim - len(shape)))
+    return rows
 
 
 def fallback_indices(fallback_action: Any) -> list[int] | None:

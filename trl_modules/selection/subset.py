@@ -16,7 +16,7 @@ from trl_modules.distributions.draw import forbid
 from trl_modules.distributions.logits import apply_mask
 from trl_modules.distributions.plackett_luce import PlackettLuce, check_k, perturbed, refuse_too_few
 from trl_modules.schedules import Schedule, Values
-from trl_modules.selection.masked_logits import MaskedLogits, fallback_indices
+from trl_modules.selection.masked_logits import MaskedLogits, fallback_indices, not_done, refuse_nan
 from trl_modules.selection.selector import Selector
 
 
@@ -128,9 +128,9 @@ class SubsetSelector(Selector):
         return logits, mask, self._read_setting("temperature", key, tensordict, logits, probes)
 
     def _explain(self, masked: Tensor, tensordict: TensorDictBase) -> None:
-        self._inputs.refuse_nan(masked.isnan().any(-1))
+        refuse_nan(self._inputs.logits_keys, masked.isnan().any(-1))
         count = (masked != -torch.inf).sum(-1)
         short = count < self._k
         if self._fallback is not None:
             short &= count > 0
-        refuse_too_few(count, self._inputs.not_done(short, tensordict), self._k)
+        refuse_too_few(count, not_done(self._inputs.logits_keys[0], short, tensordict), self._k)

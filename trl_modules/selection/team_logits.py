@@ -15,7 +15,7 @@ from trl_modules._core.modes import values_readable
 from trl_modules.distributions.logits import as_mask
 from trl_modules.distributions.team import TeamLayout
 from trl_modules.selection.agent_groups import AgentGroup
-from trl_modules.selection.masked_logits import MaskedLogits
+from trl_modules.selection.masked_logits import not_done, refuse_nan
 
 Source = Key | list[Key | None]
 
@@ -60,22 +60,19 @@ class TeamLogits:
 
     def refuse_nan(self, rows: Tensor) -> None:
         """Raises if any of ``rows`` is True."""
-        MaskedLogits(_keys(self.logits), None).refuse_nan(rows)
+        refuse_nan(_keys(self.logits), rows)
 
     def refuse_stuck(self, stuck: Tensor, tensordict: TensorDictBase) -> None:
         """Raises if a column of the team's action is ``stuck``, and its agent is not done."""
         if self.groups:
             pieces = stuck.split([group.action_size for group in self.groups], -1)
-            stuck = _join(
-                [
-                    MaskedLogits(group.key, None)
-                    .not_done(piece.unflatten(-1, (len(group.agents), -1)), tensordict)
-                    .flatten(-2)
-                    for group, piece in zip(self.groups, pieces, strict=True)
-                ]
-            )
+            by_agent = [
+                not_done(group.key, piece.unflatten(-1, (len(group.agents), -1)), tensordict)
+                for group, piece in zip(self.groups, pieces, strict=True)
+            ]
+            stuck = _join([piece.flatten(-2) for piece in by_agent])
         else:
-            stuck = MaskedLogits(_keys(self.logits), None).not_done(stuck, tensordict)
+            stuck = not_done(_keys(self.logits)[0], stuck, tensordict)
         if stuck.any():
             agent = bisect_right(self.team.action_starts, int(stuck.nonzero()[0, -1])) - 1
             raise ValueError(
